@@ -1,0 +1,1 @@
+"""Bayes factors with honest error bars for PyMC and NumPyro models."""
