@@ -1,0 +1,141 @@
+"""Compile a hypothesis to a NumPyro model."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from bfbridge.spec.checks import Probe
+from bfbridge.spec.distributions import FAMILIES
+from bfbridge.spec.numeric import tail_masses
+from bfbridge.spec.walk import Quantity, Site, Walk
+
+if TYPE_CHECKING:
+    from bfbridge.spec.hypothesis import Hypothesis
+
+
+def to_numpyro(hypothesis: Hypothesis) -> Callable[..., None]:
+    definition, data = hypothesis.definition, hypothesis.spec.data
+    observed = hypothesis.observed()
+    signature = inspect.Signature(
+        [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v) for k, v in hypothesis.hyperparameters.items()]
+    )
+
+    def model(**hyperparameters: Any) -> None:
+        arguments = signature.bind(**hyperparameters)
+        arguments.apply_defaults()
+        builder = _Builder(data)
+        for name, value in arguments.arguments.items():
+            builder.values[name] = Quantity(jnp.asarray(value, float), known=False)
+        builder.define(definition.priors)
+        if definition.constraint:
+            holds = jnp.all(builder.evaluate(definition.constraint.root).array)
+            numpyro.factor("constraint", jnp.where(holds, 0.0, -jnp.inf))
+        for site, _ in builder.observations(definition.observe):
+            _variable(site, jnp.asarray(observed[site.name]))
+
+    model.__name__ = model.__qualname__ = hypothesis.name
+    probe = Probe(data)
+    probe.define(definition.priors)
+    vars(model).update(
+        __signature__=signature, coords=probe.coords, dims=probe.dims, bfbridge_potentials=definition.potentials
+    )
+    return model
+
+
+class _Builder(Walk):
+    xp = jnp
+
+    def draw(self, site: Site) -> Any:
+        variable = jnp.asarray(_variable(site))
+        if site.family.name == "Jeffreys":
+            numpyro.factor(f"{site.name}_jeffreys", -jnp.log(variable).sum())
+        return variable
+
+    def derive(self, name: str, quantity: Quantity) -> Any:
+        return numpyro.deterministic(name, jnp.asarray(quantity.array))
+
+
+def _variable(site: Site, observed: Any = None) -> Any:
+    # Counts stay NumPy integers where they can: NumPyro's multinomial sampler needs to see them.
+    args = [
+        np.asarray(quantity.array, np.int64) if domain.whole and quantity.known else jnp.asarray(quantity.array)
+        for domain, quantity in ((domain, site.quantities[name]) for name, domain in site.family.parameters.items())
+    ]
+    distribution = site.family.numpyro(dist, *args)
+    if site.truncated:
+        distribution = Truncated(site.family.name, args, *site.truncation)
+    elif type(distribution) in _UNCLAMPED:
+        distribution = _UNCLAMPED[type(distribution)](*args[::-1])
+    with numpyro.plate(site.axis, site.batch[0]) if site.axis else contextlib.nullcontext():
+        return numpyro.sample(site.name, distribution, obs=observed)
+
+
+# NumPyro nudges probabilities away from 0 and 1, which would give impossible data a finite log likelihood.
+class Bernoulli(dist.BernoulliProbs):
+    def log_prob(self, value: Any) -> Any:
+        return jnp.where(self.probs == 1 - value, -jnp.inf, super().log_prob(value))
+
+
+class Binomial(dist.BinomialProbs):
+    def log_prob(self, value: Any) -> Any:
+        impossible = ((self.probs == 0) & (value > 0)) | ((self.probs == 1) & (value < self.total_count))
+        return jnp.where(impossible, -jnp.inf, super().log_prob(value))
+
+
+class Categorical(dist.CategoricalProbs):
+    def log_prob(self, value: Any) -> Any:
+        log_mass = super().log_prob(value)
+        return jnp.where(log_mass <= jnp.finfo(log_mass.dtype).min, -jnp.inf, log_mass)
+
+
+_UNCLAMPED = {dist.BernoulliProbs: Bernoulli, dist.BinomialProbs: Binomial, dist.CategoricalProbs: Categorical}
+
+
+class Truncated(dist.Distribution):
+    """Any continuous family between bounds. NumPyro's own cover few families, and some need TensorFlow Probability."""
+
+    pytree_data_fields = ("args", "lower", "upper")
+    pytree_aux_fields = ("family",)
+
+    def __init__(self, family: str, args: list[Any], lower: Any, upper: Any) -> None:
+        self.family, self.args, self.lower, self.upper = family, args, lower, upper
+        given = [value for value in (*args, lower, upper) if value is not None]
+        super().__init__(jnp.broadcast_shapes(*map(jnp.shape, given)))
+
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> Any:
+        whole = FAMILIES[self.family].support
+        lower = whole.lower if self.lower is None else jnp.maximum(self.lower, whole.lower)
+        upper = whole.upper if self.upper is None else jnp.minimum(self.upper, whole.upper)
+        if self.upper is None and whole.upper == np.inf:
+            return constraints.greater_than_eq(lower)
+        if self.lower is None and whole.lower == -np.inf:
+            return constraints.less_than_eq(upper)
+        return constraints.interval(lower, upper)
+
+    def _mass(self, upper: Any) -> Any:
+        return tail_masses(jnp, FAMILIES[self.family], self.args, self.lower, upper)[1]
+
+    def log_prob(self, value: Any) -> Any:
+        base, mass = FAMILIES[self.family].numpyro(dist, *self.args), self._mass(self.upper)
+        return jnp.where(self.support(value) & (mass > 0), base.log_prob(value) - jnp.log(mass), -jnp.inf)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        """Invert the distribution function by bisection on the unconstrained scale."""
+        wanted = jax.random.uniform(key, sample_shape + self.batch_shape) * self._mass(self.upper)
+        constrain = dist.biject_to(self.support)
+
+        def halve(step: Any, guess: Any) -> Any:
+            return guess + jnp.where(self._mass(constrain(guess)) < wanted, 40.0, -40.0) * 0.5**step
+
+        return constrain(jax.lax.fori_loop(0, 50, halve, jnp.zeros_like(wanted)))
