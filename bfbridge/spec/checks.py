@@ -23,8 +23,8 @@ def check_definition(definition: Definition, parameters: set[str]) -> None:
         raise ModelError(f'{min(missing)} has no prior here. Add one, or fix its value: {min(missing)} = "Delta(0)".')
     if clash := definition.prior_inputs & observe.keys():
         raise ModelError(f"a prior or constraint uses the observed {min(clash)}, which would count the data twice.")
-    if clash := priors.keys() & observe.keys():
-        raise ModelError(f"{min(clash)} is both observed and given a prior. Rename the parameter.")
+    if both := priors.keys() & observe.keys():
+        raise ModelError(f"{min(both)} is both observed and given a prior. Rename the parameter.")
     draws = definition.draws
     for name, line in draws.items():
         if name not in definition.needed:

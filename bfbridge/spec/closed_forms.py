@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bfbridge.errors import ModelError
 from bfbridge.spec import logmath as lm
 from bfbridge.spec.data import Dataset
 from bfbridge.spec.linear import Linear, NoClosedForm, Positive, Product, Tracer
@@ -100,6 +101,8 @@ def _solve(definition: Definition, data: Dataset) -> ClosedForm:
         _constrain(tracer.evaluate(definition.constraint.root).array, lower, upper) if definition.constraint else None
     )
     prior_mass, posterior_mass = prior.log_mass(lower, upper, order), posterior.log_mass(lower, upper, order)
+    if any(np.any(np.maximum(lower[i], s.ends[0]) >= np.minimum(upper[i], s.ends[1])) for s, i in tracer.sites):
+        raise ModelError("the constraint can never hold under these priors. Check its direction and its numbers.")
     _require(np.isfinite(prior_mass - posterior_mass))
     name = f"{'ordered' if order else 'truncated'} {update.family}"
     return ClosedForm(log_evidence + posterior_mass - prior_mass, name, prior_mass - unconstrained)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,8 @@ class Column:
     labels: tuple[Any, ...] | None = None
     decimal: str = "."
     certain: bool = False
+    in_order: bool = False  # whether the labels are checked and sorted
+    memo: dict[str, Any] = field(default_factory=dict)  # work on the labels, which all subsets of rows share
 
     @classmethod
     def from_text(cls, texts: Sequence[str], decimal: str = ".", certain: bool = False) -> "Column":
@@ -66,7 +68,9 @@ class Column:
     @cached_property
     def numbers(self) -> np.ndarray:
         """The cells as finite, read-only floats."""
-        values = self.cells.astype(float) if self.labels is None else self._label_numbers()[self.cells]
+        if self.labels is not None and "numbers" not in self.memo:
+            self.memo["numbers"] = self._label_numbers()
+        values = self.cells.astype(float) if self.labels is None else self.memo["numbers"][self.cells]
         if not np.isfinite(values).all():
             row = int(np.argwhere(~np.isfinite(values))[0, 0])
             cell = str(self.cells[row] if self.labels is None else self.labels[self.cells[row]])
@@ -83,6 +87,8 @@ class Column:
     @cached_property
     def as_levels(self) -> "Column":
         """The same column with sorted labels. Whole numbers are labelled by integers."""
+        if self.in_order:
+            return self
         if self.cells.ndim > 1:
             raise CellError(0, "holds a list, so it cannot name a group.")
         labels: list[Any]
@@ -90,12 +96,13 @@ class Column:
             _ = self.numbers  # refuses missing values
             distinct, codes = np.unique(self.cells, return_inverse=True)
             labels = [int(x) if x == int(x) else x for x in distinct.tolist()]
-            return Column(codes, tuple(labels))
+            return Column(codes, tuple(labels), in_order=True)
         self._check_labels(self.labels)
         whole = all(re.fullmatch(r"0|-?[1-9]\d{0,30}", str(label)) for label in self.labels)
         labels = [int(label) for label in self.labels] if whole else list(self.labels)
         order = sorted(range(len(labels)), key=labels.__getitem__)
-        return replace(self, cells=np.argsort(order)[self.cells], labels=tuple(labels[i] for i in order))
+        cells = np.argsort(order)[self.cells]
+        return replace(self, cells=cells, labels=tuple(labels[i] for i in order), in_order=True, memo={})
 
     def matches(self, text: str) -> np.ndarray:
         """Which rows hold `text`. A likely misspelling is refused, as it would count every row as false."""
@@ -103,7 +110,7 @@ class Column:
         labels = [str(label) for label in levels.labels or ()]
         if text in labels:
             return levels.cells == labels.index(text)
-        if len(labels) > 1 or labels[0].casefold() == text.strip().casefold() or self.labels is None:
+        if len(labels) > 1 or labels[0].casefold() == text.strip().casefold():
             raise CellError(-1, f"never holds {text!r}. {suggest(text, labels)}")
         return np.zeros(len(self.cells), bool)
 
@@ -116,8 +123,7 @@ class Column:
             folded = " ".join(label.casefold().split())
             if folded in _MISSING:
                 raise _empty(self._first_row(code), label)
-            if spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", folded), label) != label:
-                other = spellings[re.sub(r"(?<=\d)[.,]0+$", "", folded)]
+            if (other := spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", folded), label)) != label:
                 raise CellError(self._first_row(code), f"holds both {other!r} and {label!r}. Spell the level one way.")
 
     def _label_numbers(self) -> np.ndarray:

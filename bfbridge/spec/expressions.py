@@ -112,6 +112,11 @@ class Expression:
         plain = {node.detail for node in nodes if node.op == "name"}
         return frozenset(plain | {node.detail[0] for node in nodes if node.op in ("index", "matches")})
 
+    @functools.cached_property
+    def level_names(self) -> frozenset[str]:
+        """The names that it compares with text."""
+        return frozenset(node.detail[0] for node in self.root.walk() if node.op == "matches")
+
     def evaluate(
         self, values: Mapping[str, Any], xp: Any = np, levels: Mapping[str, Sequence[Any]] | None = None
     ) -> Any:

@@ -160,11 +160,12 @@ class Hypothesis:
 
     def exact(self) -> closed_forms.ClosedForm | None:
         """The exact log evidence, if the hypothesis is conjugate or has no free parameter."""
-        return closed_forms.closed_form(self.definition, self.spec.data)
+        with located(f"hypothesis {self.name!r}"):
+            return closed_forms.closed_form(self.definition, self.spec.data)
 
     def p_value(self) -> float | None:
         """The exact two-sided p-value of the total count, if this is a binomial or Poisson point hypothesis."""
-        if self.definition.draws or not self.discrete_observed:
+        if self.definition.draws:
             return None
         walk = numeric.AtPoint(self.spec.data, {})
         walk.define(self.definition.priors)

@@ -14,6 +14,8 @@ from bfbridge.spec.walk import Site
 def p_value(observations: Sequence[tuple[Site, np.ndarray]]) -> float | None:
     """For counts whose total is binomial or Poisson with known parameters; otherwise None."""
     families = {site.family.name for site, _ in observations}
+    if not families <= {"Poisson", "Binomial", "Bernoulli"}:
+        return None
     total = round(sum(float(np.sum(seen)) for _, seen in observations))
     rates = np.concatenate([np.broadcast_to(site.args[-1], site.shape).ravel() for site, _ in observations])
     with np.errstate(all="ignore"):
@@ -21,7 +23,7 @@ def p_value(observations: Sequence[tuple[Site, np.ndarray]]) -> float | None:
             mu = float(rates.sum())
             top = 3 * math.ceil(mu) + 1000  # less likely than a count of zero, and so than any count below the mean
             return _two_sided(total, mu, top, lambda k: lm.log_poisson(k, mu), lambda k: lm.log_gamma_tails(mu, k, 1))
-        if families <= {"Binomial", "Bernoulli"} and np.all(rates == rates[0]):
+        if "Poisson" not in families and np.all(rates == rates[0]):
             p, n = (
                 float(rates[0]),
                 round(sum(np.broadcast_to(site.ends[1], site.shape).sum() for site, _ in observations)),

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,7 @@ class Spec(Mapping[str, Hypothesis]):
             self._prior_probs = _check_prior_probs(prior_probs, list(self._definitions))
             self._decimal: str | None = None
             self._derived: dict[str, Expression] = {}
+            self._fixed: frozenset[str] = frozenset()  # derived names whose values were given instead
             self._given = Dataset()
             self._read(data, with_rows=new_data is None)
             if new_data is not None:
@@ -117,7 +118,7 @@ class Spec(Mapping[str, Hypothesis]):
 
     @property
     def derived(self) -> dict[str, Expression]:
-        return dict(self._derived)
+        return {name: line for name, line in self._derived.items() if name not in self._fixed}
 
     @property
     def definitions(self) -> dict[str, Definition]:
@@ -136,18 +137,22 @@ class Spec(Mapping[str, Hypothesis]):
         with located(self._source):
             if unknown := [name for name in values if name not in self._data]:
                 raise ModelError(f"the data has no {unknown[0]!r} to replace. {suggest(unknown[0], self._data.names)}")
-            return self._on(self._given.with_values(values), frozen=values)
+            return self._on(self._given.with_values(values), fixed=values)
 
     def take(self, row_indices: Any) -> "Spec":
         """A copy with only these rows. Groups keep all their levels."""
         with located(self._source):
-            try:
-                rows = np.atleast_1d(np.arange(self.rows)[row_indices])
-            except IndexError as error:
-                raise ModelError(f"cannot take these rows of the {self.rows}: {error}.") from None
-            groups = {line.by for d in self._definitions.values() for line in d.draws.values() if line.by}
-            levels = {name: self._data.column(name).as_levels for name in groups}
-            return self._on(self._given.with_values(levels).take(rows), frozen=levels)
+            rows = np.arange(self.rows)[row_indices] if isinstance(row_indices, slice) else np.asarray(row_indices)
+            if rows.dtype == bool and rows.shape == (self.rows,):
+                rows = np.flatnonzero(rows)
+            if rows.ndim != 1 or rows.dtype.kind not in "iu" or np.any((rows < -self.rows) | (rows >= self.rows)):
+                raise ModelError(f"take needs a list of one or more row numbers, from 0 to {self.rows - 1}.")
+            lines = [line for d in self._definitions.values() for line in [*d.priors.values(), *d.observe.values()]]
+            names = {name for line in lines for name in line.level_names}
+            levels = {name: self._data.column(name).as_levels for name in names}
+            compared = {name for line in self.derived.values() for name in line.level_names} - self.derived.keys()
+            levels |= {name: self._given.column(name).as_levels for name in compared}
+            return self._on(self._given.with_values(levels).take(rows), fixed=levels)
 
     def groups(self, column: str) -> dict[Any, "Spec"]:
         """One spec for each level of `column` that has rows."""
@@ -161,9 +166,9 @@ class Spec(Mapping[str, Hypothesis]):
                     specs[label] = self.take(own)
         return specs
 
-    def _on(self, given: Dataset, frozen: Mapping[str, Any]) -> "Spec":
+    def _on(self, given: Dataset, fixed: Iterable[str]) -> "Spec":
         spec = copy.copy(self)
-        spec._given, spec._derived = given, {name: line for name, line in self._derived.items() if name not in frozen}
+        spec._given, spec._fixed = given, self._fixed.union(fixed)
         spec._bind()
         return spec
 
@@ -180,9 +185,8 @@ class Spec(Mapping[str, Hypothesis]):
                 raise ModelError('decimal must be "." or ",".')
         with located("[data]"):
             lines = parse_table({name: entries.pop(name) for name in list(entries) if isinstance(entries[name], str)})
-            derived = {name: line for name, line in self._derived.items() if name not in entries} | lines
-            self._derived = {}
-            for name, line in in_dependency_order(derived).items():
+            ordered, self._derived = in_dependency_order({**self._derived, **lines}, recoding=True), {}
+            for name, line in ordered.items():
                 if not isinstance(line, Expression):
                     raise ModelError(f"{name} has a distribution. Move it to [observe] or to a hypothesis.")
                 self._derived[name] = line
@@ -195,6 +199,12 @@ class Spec(Mapping[str, Hypothesis]):
         table = table.with_values(entries)
         kept = {name: value for name, value in self._given.constants.items() if name not in table}
         self._given = table.with_values(kept)
+        # New data may hold a derived column ready-made, without what it is derived from.
+        self._fixed = frozenset(
+            name
+            for name, line in self._derived.items()
+            if name in self._given and not all(part in self._given or part in self._derived for part in line.names)
+        )
 
     def _replace_data(self, data: Any) -> None:
         observed = next(iter(self._definitions.values())).observe
@@ -207,7 +217,7 @@ class Spec(Mapping[str, Hypothesis]):
     def _bind(self) -> None:
         """Work out the derived data and check it against every hypothesis."""
         self._data = self._given
-        for name, line in self._derived.items():
+        for name, line in self.derived.items():
             with located(f'[data] {name} = "{shorten(line.text)}"'):
                 self._data = self._data.with_values({name: Walk(self._data).evaluate(line.root).array})
         check_data(list(self.values()))

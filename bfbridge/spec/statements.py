@@ -7,6 +7,7 @@ import numbers
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from bfbridge.errors import ModelError
@@ -30,8 +31,13 @@ class Draw:
 
     @property
     def names(self) -> frozenset[str]:
+        return self.level_names.union(*(part.names for part in [*self.args.values(), *self.bounds.values()]))
+
+    @cached_property
+    def level_names(self) -> frozenset[str]:
+        """The columns that it reads as levels."""
         parts = [*self.args.values(), *self.bounds.values()]
-        return frozenset([self.by] if self.by else []).union(*(part.names for part in parts))
+        return frozenset([self.by] if self.by else []).union(*(part.level_names for part in parts))
 
 
 Statement = Draw | Expression
@@ -57,10 +63,11 @@ def parse_table(table: Any) -> dict[str, Statement]:
     return statements
 
 
-def in_dependency_order(statements: Mapping[str, Statement]) -> dict[str, Statement]:
-    """`statements`, each after those it uses and otherwise as written."""
+def in_dependency_order(statements: Mapping[str, Statement], recoding: bool = False) -> dict[str, Statement]:
+    """`statements`, each after those it uses and otherwise as written. In `recoding`, a line may use its own name."""
+    parents = {name: line.names - {name} if recoding else line.names for name, line in statements.items()}
     try:
-        graphlib.TopologicalSorter({name: line.names for name, line in statements.items()}).prepare()
+        graphlib.TopologicalSorter(parents).prepare()
     except graphlib.CycleError as error:
         cycle = " -> ".join(reversed(error.args[1]))
         raise ModelError(f"the definitions form a cycle ({cycle}). Define one of them without the others.") from None
@@ -68,7 +75,7 @@ def in_dependency_order(statements: Mapping[str, Statement]) -> dict[str, Statem
 
     def add(name: str) -> None:
         if name in statements and name not in ordered:
-            for parent in sorted(statements[name].names):
+            for parent in sorted(parents[name]):
                 add(parent)
             ordered[name] = statements[name]
 
@@ -117,7 +124,7 @@ def _parse_draw(text: str, family: Family, call: ast.Call) -> Draw:
         raise ModelError("by= takes the name of one column, without quotes, as in by=variant.")
     if tie is not None and by is None:
         raise ModelError("tie= joins levels of a group, so it needs by= as well.")
-    ends = [end for end in ("lower", "upper") if end in given and end not in family.parameters]
+    ends: list[str] = [end for end in ("lower", "upper") if end in given and end not in family.parameters]
     bounds = {end: from_tree(given.pop(end)) for end in ends}
     if bounds and family.tails is None:
         raise ModelError(f"{family.name} cannot be truncated. lower= and upper= are for proper continuous ones.")

@@ -115,8 +115,9 @@ class Truncated(dist.Distribution):
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> Any:
         whole = FAMILIES[self.family].support
-        lower = whole.lower if self.lower is None else jnp.maximum(self.lower, whole.lower)
-        upper = whole.upper if self.upper is None else jnp.minimum(self.upper, whole.upper)
+        # The method, unlike jnp.clip, leaves fixed bounds as plain numbers under jit.
+        lower = whole.lower if self.lower is None else self.lower.clip(whole.lower, None)
+        upper = whole.upper if self.upper is None else self.upper.clip(None, whole.upper)
         if self.upper is None and whole.upper == np.inf:
             return constraints.greater_than_eq(lower)
         if self.lower is None and whole.lower == -np.inf:
@@ -128,14 +129,15 @@ class Truncated(dist.Distribution):
 
     def log_prob(self, value: Any) -> Any:
         base, mass = FAMILIES[self.family].numpyro(dist, *self.args), self._mass(self.upper)
-        return jnp.where(self.support(value) & (mass > 0), base.log_prob(value) - jnp.log(mass), -jnp.inf)
+        return jnp.where(self.support(jnp.asarray(value)) & (mass > 0), base.log_prob(value) - jnp.log(mass), -jnp.inf)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
         """Invert the distribution function by bisection on the unconstrained scale."""
         wanted = jax.random.uniform(key, sample_shape + self.batch_shape) * self._mass(self.upper)
         constrain = dist.biject_to(self.support)
+        reach = jnp.where(constrain(1.0) > constrain(0.0), 40.0, -40.0)  # below an upper bound the map runs backwards
 
         def halve(step: Any, guess: Any) -> Any:
-            return guess + jnp.where(self._mass(constrain(guess)) < wanted, 40.0, -40.0) * 0.5**step
+            return guess + jnp.where(self._mass(constrain(guess)) < wanted, reach, -reach) * 0.5**step
 
         return constrain(jax.lax.fori_loop(0, 50, halve, jnp.zeros_like(wanted)))

@@ -119,11 +119,14 @@ class Walk:
         for name, line in observe.items():
             seen = self._look_up(name)
             with located(f'observe {name} = "{shorten(line.text)}"'):
-                quantities = self._arguments(line)
-                if line.family.support.vector:
-                    seen = _rows_as_list(seen)
-                    if "n" in line.family.parameters and "n" not in quantities:
-                        quantities["n"] = Quantity(np.sum(seen.array, -1), seen.axis)
+                category_rows = line.family.support.vector and not seen.length
+                quantities = self._arguments(line, category_rows)
+                if category_rows:
+                    seen = self._rows_as_list(seen)
+                    if not seen.length:
+                        raise ModelError(f"{name} must be a list, with an entry for each category.")
+                if "n" in line.family.parameters and "n" not in quantities:
+                    quantities["n"] = Quantity(np.sum(seen.array, -1), seen.axis)
                 if seen.axis is None and any(quantity.axis for quantity in quantities.values()):
                     raise ModelError(f"{name} is one observation, but its distribution varies by row or group.")
                 site = self._site(name, line, quantities, seen.axis)
@@ -208,13 +211,19 @@ class Walk:
         array = self.derive(name, quantity)
         return quantity if quantity.known else replace(quantity, array=array)
 
-    def _arguments(self, line: Draw) -> dict[str, Quantity]:
+    def _rows_as_list(self, quantity: Quantity) -> Quantity:
+        """A column as one list, for tables that give each category a row."""
+        if quantity.axis == ROWS and not quantity.length:
+            return replace(quantity, axis=None, length=self.data.rows)
+        return quantity
+
+    def _arguments(self, line: Draw, category_rows: bool) -> dict[str, Quantity]:
         quantities = {}
         for name, expression in {**line.args, **line.bounds}.items():
             quantity = self.evaluate(expression.root)
             wants_list = name in line.args and line.family.parameters[name].vector
-            if wants_list and line.family.support.vector:
-                quantity = _rows_as_list(quantity)
+            if wants_list and category_rows:
+                quantity = self._rows_as_list(quantity)
             if wants_list != bool(quantity.length):
                 raise ModelError(
                     f"{name} must be {'a list, such as [1, 1]' if wants_list else 'a number, not a list'}."
@@ -228,7 +237,7 @@ class Walk:
         return Site(name, line.family, {k: self._along(q, axis) for k, q in quantities.items()}, axis, batch, labels)
 
     def _parameter(self, name: str, line: Draw) -> Quantity:
-        quantities = self._arguments(line)
+        quantities = self._arguments(line, category_rows=line.family.support.vector)
         if line.family.parameters.keys() - quantities.keys():
             raise ModelError(f"as a prior, {line.family.name} needs n.")
         for argument, quantity in quantities.items():
@@ -248,13 +257,6 @@ class Walk:
         self._name_axes(site.name, site.axis, site.labels, site.length)
         drawn = Quantity(self.draw(site), line.by, site.length, self.draws_are_known, reach)
         return self._derived(name, replace(drawn, array=drawn.array[classes])) if line.ties else drawn
-
-
-def _rows_as_list(quantity: Quantity) -> Quantity:
-    """A column as one list, for tables that give each category a row."""
-    if quantity.axis == ROWS and not quantity.length and isinstance(quantity.array, np.ndarray):
-        return replace(quantity, axis=None, length=len(quantity.array))
-    return quantity
 
 
 def _pair_entries(first: Quantity, second: Quantity) -> list[Quantity]:
