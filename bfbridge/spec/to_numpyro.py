@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -71,13 +72,14 @@ def _variable(site: Site, observed: Any = None) -> Any:
         np.asarray(quantity.array, np.int64) if domain.whole and quantity.known else jnp.asarray(quantity.array)
         for domain, quantity in ((domain, site.quantities[name]) for name, domain in site.family.parameters.items())
     ]
-    distribution = site.family.numpyro(dist, *args)
-    if site.truncated:
-        distribution = Truncated(site.family.name, args, *site.truncation)
-    elif type(distribution) in _UNCLAMPED:
-        distribution = _UNCLAMPED[type(distribution)](*args[::-1])
+    name = site.family.name
+    distribution = Truncated(name, args, *site.truncation) if site.truncated else _distribution(name, args)
     with numpyro.plate(site.axis, site.batch[0]) if site.axis else contextlib.nullcontext():
         return numpyro.sample(site.name, distribution, obs=observed)
+
+
+def _distribution(family: str, args: list[Any]) -> dist.Distribution:
+    return FAMILIES[family].numpyro(_MENDED, *args)
 
 
 # NumPyro nudges probabilities away from 0 and 1, which would give impossible data a finite log likelihood.
@@ -87,6 +89,9 @@ class Bernoulli(dist.BernoulliProbs):
 
 
 class Binomial(dist.BinomialProbs):
+    def __init__(self, total_count: Any, probs: Any) -> None:
+        super().__init__(probs, total_count)
+
     def log_prob(self, value: Any) -> Any:
         impossible = ((self.probs == 0) & (value > 0)) | ((self.probs == 1) & (value < self.total_count))
         return jnp.where(impossible, -jnp.inf, super().log_prob(value))
@@ -98,7 +103,23 @@ class Categorical(dist.CategoricalProbs):
         return jnp.where(log_mass <= jnp.finfo(log_mass.dtype).min, -jnp.inf, log_mass)
 
 
-_UNCLAMPED = {dist.BernoulliProbs: Bernoulli, dist.BinomialProbs: Binomial, dist.CategoricalProbs: Categorical}
+# Unlike PyMC and SciPy, NumPyro rules out an observed zero for these.
+class Exponential(dist.Exponential):
+    support = constraints.nonnegative
+
+
+class HalfNormal(dist.HalfNormal):
+    support = constraints.nonnegative
+
+
+class HalfCauchy(dist.HalfCauchy):
+    support = constraints.nonnegative
+
+
+_MENDED = SimpleNamespace(
+    **vars(dist)
+    | {cls.__name__: cls for cls in (Bernoulli, Binomial, Categorical, Exponential, HalfNormal, HalfCauchy)}
+)
 
 
 class Truncated(dist.Distribution):
@@ -128,7 +149,7 @@ class Truncated(dist.Distribution):
         return tail_masses(jnp, FAMILIES[self.family], self.args, self.lower, upper)[1]
 
     def log_prob(self, value: Any) -> Any:
-        base, mass = FAMILIES[self.family].numpyro(dist, *self.args), self._mass(self.upper)
+        base, mass = _distribution(self.family, self.args), self._mass(self.upper)
         return jnp.where(self.support(jnp.asarray(value)) & (mass > 0), base.log_prob(value) - jnp.log(mass), -jnp.inf)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:

@@ -1,4 +1,3 @@
-import functools
 import inspect
 import math
 
@@ -126,8 +125,8 @@ def test_truncated_hierarchies_have_gradients_in_jax(prior):
     def log_joint(s, w):
         return log_density(model, (), {"w": w}, {"s": s, "x": 0.7})[0]
 
-    slope = (log_joint(1.3 + 1e-5, 3.0) - log_joint(1.3 - 1e-5, 3.0)) / 2e-5
-    assert jax.jit(jax.grad(log_joint))(1.3, 3.0) == pytest.approx(slope, abs=1e-6)
+    slope = float(log_joint(1.3 + 1e-5, 3.0) - log_joint(1.3 - 1e-5, 3.0)) / 2e-5
+    assert float(jax.jit(jax.grad(log_joint))(1.3, 3.0)) == pytest.approx(slope, abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -189,6 +188,13 @@ def test_impossible_data_has_no_likelihood_in_either_backend(likelihood):
     assert log_joints(spec["never"], {}) == [-np.inf] * 2
 
 
+@pytest.mark.parametrize("name", ["Exponential", "HalfNormal", "HalfCauchy"])
+def test_an_observed_zero_is_possible(name):
+    hypothesis = Spec({"y": 0.0, **SETTINGS}, {"y": f"{name}(a)"}, {"only": {}})["only"]
+    truth = CASES[name][1](**SETTINGS).logpdf(0)
+    assert [hypothesis.exact().log_evidence, *log_joints(hypothesis, {})] == pytest.approx([truth] * 3, abs=1e-7)
+
+
 @pytest.mark.parametrize("name", library())
 def test_library_specs_agree_across_backends(name):
     for hypothesis in load(library()[name]).values():
@@ -209,15 +215,13 @@ def test_library_specs_agree_across_backends(name):
 def log_evidence_on_a_grid(hypothesis, **grids):
     """The trapezoid rule over the NumPyro model's own density."""
     point = dict(zip(grids, (axis.ravel() for axis in np.meshgrid(*grids.values(), indexing="ij")), strict=True))
-    heights = jax.jit(jax.vmap(functools.partial(log_density_only, hypothesis.to_numpyro())))(point)
+    model = hypothesis.to_numpyro()
+    # Not jitted: on large batches, JAX 0.10.2's CPU compiler (its YNNPACK fusion) gets these sums wrong.
+    heights = jax.vmap(lambda values: log_density(model, (), {}, values)[0])(point)
     volume = np.exp(np.reshape(heights, [len(grid) for grid in grids.values()]))
     for grid in reversed(grids.values()):
         volume = integrate.simpson(volume, x=grid)
     return math.log(volume)
-
-
-def log_density_only(model, point):
-    return log_density(model, (), {}, point)[0]
 
 
 def jzs_log_bf(t, size, df, scale):
