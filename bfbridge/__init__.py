@@ -1,1 +1,39 @@
-"""Bayes factors with honest error bars for PyMC and NumPyro models."""
+"""Bayes factors with honest error bars for PyMC and NumPyro models.
+
+Names load on first use, so that importing the package loads no PPL.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bfbridge.analyses.comparison import Comparison, bayes_factor, compare
+    from bfbridge.analyses.saved import load_result
+    from bfbridge.api import evidence
+    from bfbridge.errors import ModelError, NotApplicable
+    from bfbridge.methods import AIS, SMC, Auto, Forward, Nested, PyMCSMC
+    from bfbridge.results import BayesFactor, Evidence
+    from bfbridge.spec import Hypothesis, Spec, load
+
+_HOMES = {
+    "analyses.comparison": ("Comparison", "bayes_factor", "compare"),
+    "analyses.saved": ("load_result",),
+    "api": ("evidence",),
+    "errors": ("ModelError", "NotApplicable"),
+    "methods": ("AIS", "SMC", "Auto", "Forward", "Nested", "PyMCSMC"),
+    "results": ("BayesFactor", "Evidence"),
+    "spec": ("Hypothesis", "Spec", "load"),
+}
+_HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("bfbridge")
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'bfbridge' has no attribute {name!r}")
+    return getattr(import_module(f"bfbridge.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOME_OF)

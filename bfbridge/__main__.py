@@ -1,0 +1,5 @@
+"""`python -m bfbridge`."""
+
+from bfbridge.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Analyses built on evidences: comparisons, Savage-Dickey ratios, cross-checks and curves."""

@@ -1,0 +1,200 @@
+"""What bfbridge knows of single NumPyro distributions: checked densities, supports and quick samplers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from bfbridge.formatting import parameter_text
+from bfbridge.target import Array, Bijection, bijections, host
+
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+# JAX takes seconds to compile its gamma sampler, and NumPy needs none. Other families use their own samplers.
+_HOST_SAMPLERS: dict[type, tuple[tuple[str, ...], Callable[..., np.ndarray]]] = {
+    dist.Normal: (("loc", "scale"), lambda rng, loc, scale: loc + scale * rng.standard_normal(loc.shape)),
+    dist.HalfNormal: (("scale",), lambda rng, scale: scale * abs(rng.standard_normal(scale.shape))),
+    dist.LogNormal: (("loc", "scale"), lambda rng, loc, scale: np.exp(loc + scale * rng.standard_normal(loc.shape))),
+    dist.Cauchy: (("loc", "scale"), lambda rng, loc, scale: loc + scale * rng.standard_cauchy(loc.shape)),
+    dist.HalfCauchy: (("scale",), lambda rng, scale: scale * abs(rng.standard_cauchy(scale.shape))),
+    dist.StudentT: (("df", "loc", "scale"), lambda rng, df, loc, scale: loc + scale * rng.standard_t(abs(df))),
+    dist.Uniform: (("low", "high"), lambda rng, low, high: low + (high - low) * rng.random(low.shape)),
+    dist.DiscreteUniform: (
+        ("low", "high"),
+        lambda rng, low, high: np.floor(low + (high + 1 - low) * rng.random(low.shape)),
+    ),
+    dist.Exponential: (("rate",), lambda rng, rate: rng.standard_exponential(rate.shape) / rate),
+    dist.Gamma: (("concentration", "rate"), lambda rng, shape, rate: rng.standard_gamma(abs(shape)) / rate),
+    dist.InverseGamma: (("concentration", "rate"), lambda rng, shape, rate: rate / rng.standard_gamma(abs(shape))),
+    dist.Beta: (("concentration1", "concentration0"), lambda rng, a, b: _shares(rng, np.stack([a, b], -1))[..., 0]),
+    dist.Dirichlet: (("concentration",), lambda rng, concentration: _shares(rng, concentration)),
+}
+
+
+def _shares(rng: np.random.Generator, concentration: np.ndarray) -> np.ndarray:
+    """Dirichlet draws, made in log space so that tiny concentrations do not give 0 / 0."""
+    logs = (
+        np.log(rng.standard_gamma(abs(concentration) + 1))
+        - rng.standard_exponential(concentration.shape) / concentration
+    )
+    shares = np.exp(logs - logs.max(-1, keepdims=True))
+    return shares / shares.sum(-1, keepdims=True)
+
+
+@cache
+def _host_sampler(family: type) -> Callable[..., list[np.ndarray]]:
+    return lambda streams, *parameters: [
+        _HOST_SAMPLERS[family][1](np.random.default_rng(streams.ravel()[:3]), *parameters)
+    ]
+
+
+def draw(fn: dist.Distribution, shape: tuple[int, ...], stream: Array) -> Array:
+    """One draw of the given shape. `stream` is three integers that no other draw shares."""
+    base = innermost(fn)
+    family = next(
+        (each for each in _HOST_SAMPLERS if isinstance(base, each) and type(base).sample is each.sample), None
+    )
+    if family:
+        parameters = [jnp.broadcast_to(getattr(base, name), shape).astype(float) for name in _HOST_SAMPLERS[family][0]]
+        return host.call(_host_sampler(family), [jax.ShapeDtypeStruct(shape, float)], stream, *parameters)[0]
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(stream[0]), stream[1]), stream[2])
+    return base.expand(shape[: len(shape) - base.event_dim]).sample(key)
+
+
+def innermost(fn: dist.Distribution) -> dist.Distribution:
+    while isinstance(fn, _WRAPPERS):
+        fn = fn.base_dist
+    return fn
+
+
+def mask(fn: dist.Distribution) -> Array:
+    """Which of the distribution's batch entries are scored."""
+    if not isinstance(fn, _WRAPPERS):
+        return True
+    inner = mask(fn.base_dist)
+    if isinstance(fn, dist.MaskedDistribution):
+        return fn._mask if inner is True else inner & fn._mask
+    return inner
+
+
+def support(fn: dist.Distribution) -> Any:
+    constraint = fn.support
+    while isinstance(constraint, constraints.independent):
+        constraint = constraint.base_constraint
+    return constraint
+
+
+def is_interval(constraint: Any) -> bool:
+    return hasattr(constraint, "lower_bound") and hasattr(constraint, "upper_bound")
+
+
+def bijection(fn: dist.Distribution) -> Bijection:
+    constraint = support(fn)
+    if constraint.is_discrete or constraint is constraints.real:
+        return bijections.IDENTITY
+    if constraint is constraints.simplex:
+        return bijections.SIMPLEX
+    if constraint is constraints.positive:
+        return bijections.POSITIVE
+    if is_interval(constraint):
+        return bijections.interval(constraint.lower_bound, constraint.upper_bound)
+    transform = dist.biject_to(constraint)
+    return Bijection(transform, transform.inv, lambda u: transform.log_abs_det_jacobian(u, transform(u)))
+
+
+def _parts(fn: dist.Distribution) -> Iterator[dist.Distribution]:
+    """The distribution and all that it is built from."""
+    yield fn
+    for value in vars(fn).values():
+        for part in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(part, dist.Distribution):
+                yield from _parts(part)
+
+
+def normalisation(fn: dist.Distribution) -> Literal["normalised", "custom", "improper"]:
+    parts = list(_parts(fn))
+    if any(isinstance(part, dist.ImproperUniform) for part in parts):
+        return "improper"
+    steps = [step for part in parts for step in getattr(part, "transforms", ())]
+    foreign = any(not type(each).__module__.startswith(("numpyro.", "bfbridge.")) for each in (*parts, *steps))
+    base = innermost(fn)
+    # AbsTransform folds two halves onto one, but TransformedDistribution counts only one of them.
+    folded = any(isinstance(step, dist.transforms.AbsTransform) for step in steps) and not isinstance(
+        base, dist.FoldedDistribution
+    )
+    hidden_mask = any(isinstance(part, dist.MaskedDistribution) for part in _parts(base))
+    return "custom" if foreign or folded or hidden_mask else "normalised"
+
+
+def facts(fn: dist.Distribution) -> dict[str, Array]:
+    """The parameters of a prior, and the range of a discrete one."""
+    constraint = support(fn)
+    found = {
+        f"arg:{name}": value
+        for name, value in innermost(fn).get_args().items()
+        if isinstance(value, int | float | np.ndarray | np.generic | jax.Array)
+    }
+    if constraint is constraints.boolean:
+        return found | {"low": 0, "high": 1}
+    if constraint.is_discrete:
+        ends = {"low": getattr(constraint, "lower_bound", None), "high": getattr(constraint, "upper_bound", None)}
+        found |= {key: value for key, value in ends.items() if value is not None}
+    return found
+
+
+def describe(fn: dist.Distribution, parameters: Mapping[str, Array]) -> str:
+    base = innermost(fn)
+    listed = [f"{name}={parameter_text(parameters[name])}" for name in base.arg_constraints if name in parameters]
+    return type(base).__name__ + (f"({', '.join(listed)})" if listed else "")
+
+
+def _valid_parameters(fn: dist.Distribution) -> Array:
+    """Bounds count as valid: a rate of zero is a point mass. Invalid matrices give NaN of their own accord."""
+    valid: Array = True
+    for name, value in fn.get_args().items():
+        constraint = fn.arg_constraints[name]
+        if constraint is constraints.simplex:
+            valid = valid & (value >= 0).all(-1) & (jnp.abs(value.sum(-1) - 1) < 1e-5)
+        elif not constraints.is_dependent(constraint) and not constraint.event_dim:
+            if hasattr(constraint, "lower_bound"):
+                valid = valid & (value >= constraint.lower_bound)
+            if hasattr(constraint, "upper_bound"):
+                valid = valid & (value <= constraint.upper_bound)
+    return valid
+
+
+def log_density(fn: dist.Distribution, value: Array, masked: bool = True) -> Array:
+    """`log_prob`, and -inf for a value outside the support or a parameter outside its range."""
+    if isinstance(fn, dist.Unit):
+        return fn.log_prob(value)
+    if isinstance(fn, dist.MaskedDistribution) and masked:
+        keep = jnp.reshape(fn._mask, jnp.shape(fn._mask) + (1,) * fn.event_dim)
+        harmless = jnp.where(keep, value, fn.support.feasible_like(value)).astype(value.dtype)
+        return jnp.where(fn._mask, log_density(fn.base_dist, harmless), 0.0)
+    if isinstance(fn, _WRAPPERS):
+        inner = log_density(fn.base_dist, value, masked)
+        if isinstance(fn, dist.Independent):
+            # A prior stays elementwise, so that one element can be pinned.
+            return inner.sum(tuple(range(-fn.reinterpreted_batch_ndims, 0))) if masked else inner
+        return jnp.broadcast_to(inner, np.broadcast_shapes(inner.shape, fn.batch_shape)) if masked else inner
+    density, constraint = fn.log_prob(value), support(fn)
+    if isinstance(fn, dist.ImproperUniform) and is_interval(constraint):
+        log_width = jnp.broadcast_to(jnp.log(constraint.upper_bound - constraint.lower_bound), jnp.shape(value))
+        density = density - log_width.sum(tuple(range(-fn.event_dim, 0)))
+    valid = _valid_parameters(fn)
+    for part in list(_parts(fn))[1:]:
+        inner = _valid_parameters(part)
+        valid = valid & (inner if jnp.shape(inner) == jnp.shape(density) else jnp.all(inner))
+    if masked or constraint.is_discrete or not constraint.event_dim:  # A bijection keeps latent matrices valid.
+        if hasattr(constraint, "lower_bound") and not (constraint.is_discrete or fn.event_dim):
+            valid = valid & (value >= constraint.lower_bound) & (value <= getattr(constraint, "upper_bound", np.inf))
+        elif constraint is not constraints.real:
+            valid = valid & fn.support(value)
+    if isinstance(fn, dist.BernoulliProbs | dist.BinomialProbs):  # These clamp, which makes the impossible possible.
+        valid = valid & ((fn.probs > 0) | (value == 0)) & ((fn.probs < 1) | (value == getattr(fn, "total_count", 1)))
+    return density if valid is True else jnp.where(valid, density, -jnp.inf)

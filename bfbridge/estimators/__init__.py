@@ -1,0 +1,1 @@
+"""Estimators of the evidence, one file for each method. They see only a Target."""

@@ -1,0 +1,79 @@
+"""Looks for modes that the reference lacks.
+
+Tempering loses a narrow mode while it is hot and light. Climbing from the prior finds modes by the size of their
+basins instead.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from bfbridge.estimators.layers import Affine, Matrix
+from bfbridge.estimators.reference import MAX_DENSE, Pool, Reference, curvature
+
+Evaluate = Callable[[Matrix], tuple[Matrix, Matrix]]  # the log joint density and its score
+_CLIMB_STEPS = 40
+_NEGLIGIBLE = 9.0  # nats below the evidence
+
+
+def climb(evaluate: Evaluate, x: Matrix, pool: Pool) -> Matrix:
+    """Gradient ascent of every point, with Barzilai-Borwein steps, preconditioned by the pool's scores."""
+    dense = 4 * x.shape[1] < len(pool.x)
+    frame = Affine.fit(pool.score, None, slice(None) if dense else None)
+    height, score = evaluate(x)
+
+    def direction(score: Matrix) -> Matrix:
+        whitened = frame.inverse(score + frame.shift)[0]
+        return (whitened if frame.unmix is None else whitened @ frame.unmix) / frame.scale
+
+    uphill = direction(score)
+    rate = np.minimum(1, 1 / np.sqrt((uphill * score).sum(1) + 1e-300))
+    for _ in range(_CLIMB_STEPS):
+        step = rate[:, None] * uphill
+        new_height, new_score = evaluate(x + step)
+        better = new_height > height
+        slope, bend = (step * score).sum(1), (step * (score - new_score)).sum(1)
+        rate *= np.where(better, np.where(bend > 0, slope / bend, 8).clip(0.1, 8), 0.2)
+        x, score = np.where(better[:, None], x + step, x), np.where(better[:, None], new_score, score)
+        height, uphill = np.where(better, new_height, height), direction(score)
+        if not ((uphill * score).sum(1) > 0.1).any():
+            break
+    return x
+
+
+def new_modes(
+    evaluate: Evaluate, points: Matrix, reference: Reference, pool: Pool, log_evidence: float, rng: np.random.Generator
+) -> list[Pool]:
+    """Draws around each of the points that the reference misses and whose Laplace approximation has mass."""
+    dim = points.shape[1]
+    height = evaluate(points)[0]
+    usual = np.quantile(pool.log_density - reference.log_density(pool.x), 0.99)
+    missed = height - reference.log_density(points) > max(usual + 2, log_evidence + 4)
+    missed &= height > np.quantile(pool.log_density, 0.05) - 30 - 3 * dim
+    waiting = [row for row in np.argsort(-height) if missed[row]]
+    unit = 1 / np.sqrt(np.mean(np.square(pool.score), axis=0) + 0.1 / pool.x.var(0))
+    found: list[Pool] = []
+    failures = 0
+    while waiting and dim <= MAX_DENSE and len(found) < 64 and failures < max(2, 200 // dim):
+        row = waiting.pop(0)
+        values, vectors = np.linalg.eigh(curvature(lambda x: evaluate(x)[1], points[row], unit, np.arange(dim)))
+        widths = 1 / np.sqrt(np.abs(values) + 1e-6)
+        distances = np.square((points[waiting] - points[row]) / unit @ vectors / widths).sum(1)
+        waiting = [other for other, distance in zip(waiting, distances, strict=True) if distance > 9 + 3 * dim]
+        z = rng.standard_normal((32 + 4 * min(dim, 50), dim))
+        x = points[row] + (z * widths) @ vectors.T * unit
+        density, scores = evaluate(x)
+        # The Laplace mass, corrected by the density that draws from that normal really meet.
+        log_masses = density + np.square(z).sum(1) / 2 + np.log(widths * unit).sum() + dim / 2 * np.log(2 * np.pi)
+        log_mass, keep = (
+            np.quantile(np.maximum(log_masses, -1e300), 0.8),
+            log_masses >= np.median(log_masses) - 10 - np.sqrt(dim),
+        )
+        if log_mass > log_evidence - _NEGLIGIBLE - np.sqrt(dim) and (keep := keep & np.isfinite(density)).sum() > 8:
+            log_weight = np.full(
+                len(x), min(log_mass - log_evidence, 5) - np.log(keep.sum()) + np.logaddexp.reduce(pool.log_weight)
+            )
+            found.append(Pool(x, scores, density, log_weight, np.arange(len(x)) % 4 == 0).rows(keep))
+        else:
+            failures += 1
+    return found

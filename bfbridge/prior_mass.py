@@ -1,0 +1,197 @@
+"""Makes sure that a Target's prior integrates to one: measures and divides out its mass, or refuses the model."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from bfbridge.errors import ModelError
+from bfbridge.estimators.auto import Auto
+from bfbridge.estimators.budget import Budget
+from bfbridge.estimators.estimate import Estimate, log_mean
+from bfbridge.target import Target
+
+_PROBES = 256
+_INDISTINGUISHABLE = 2e-3  # nats
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)
+
+
+def _with_ancestors(target: Target, terms: Iterable[str]) -> set[str]:
+    found, waiting = set(), list(terms)
+    while waiting:
+        if (term := waiting.pop()) not in found:
+            found.add(term)
+            waiting += target.reads[term]
+    return found
+
+
+def part(target: Target, terms: Iterable[str], potentials: Collection[str] = ()) -> Target:
+    """The prior of the given terms and their ancestors, alone. `potentials` are to count as prior."""
+    model = replace(
+        target.model,
+        inputs=target.arguments["inputs"],
+        potentials={**target.model.potentials, **dict.fromkeys(potentials, "prior")},
+    )
+    return replace(
+        Target.of(model, target.arguments["pins"], only=_with_ancestors(target, terms)), exact_prior_draws=False
+    )
+
+
+def _measure(prior: Target, rng: np.random.Generator, budget: Budget) -> Estimate:
+    if not prior.dim:
+        return Estimate(float(prior.densities(np.zeros((1, 0)))[0][0]), 0.0)
+    return Auto()(prior, rng, budget)
+
+
+def _is_one(mass: Estimate) -> bool:
+    return not mass.problems and abs(mass.log_value) < max(4 * mass.error, _INDISTINGUISHABLE)
+
+
+def _refuse_improper(target: Target, allowed: Collection[str]) -> list[str]:
+    improper = [
+        name for name, site in target.sites.items() if site.prior == "improper" and name in target.layout.prior_terms
+    ]
+    if refused := [name for name in improper if name not in allowed]:
+        raise ModelError(
+            f"{_quoted(refused)} {'has an improper prior' if len(refused) == 1 else 'have improper priors'}, so the evidence "
+            "is arbitrary. Use a proper prior or, if every compared model has this same one, pass "
+            f"shared_improper={refused} to bayes_factor() or compare()."
+        )
+    return improper
+
+
+def _refuse_undeclared(target: Target, rng: np.random.Generator, budget: Budget) -> None:
+    """A potential needs no role if the prior keeps its mass of one with the potential in it."""
+    undeclared = [name for name, role in target.model.potentials.items() if role is None]
+    if not target.model.observed and "likelihood" not in target.model.potentials.values():
+        remedy = (
+            f", or declare the likelihood with potentials={{'{undeclared[0]}': 'likelihood'}}" if undeclared else ""
+        )
+        raise ModelError(
+            f"The model has no observed data: all of {_quoted(target.sites) or 'its variables'} are latent. "
+            f"Pass the data as observed= or obs= (a NumPyro model may need model_args or model_kwargs){remedy}."
+        )
+    if not undeclared:
+        return
+    draws, harmless = target.sample_prior(rng, 2048), False
+    if draws is not None:
+        terms = target.pointwise(draws[: max(8, int(0.2 / target.seconds))], rng)
+        total = sum(terms[name].reshape(len(terms[name]), -1).sum(1) for name in undeclared)
+        plausible = abs(log_mean(total)) < 0.02 + 5 * np.exp(total - log_mean(total)).std() / np.sqrt(len(total)) < 1
+        harmless = bool(plausible) and (
+            (not any(target.reads[name] for name in undeclared) and not total.any())
+            or _is_one(_measure(part(target, undeclared, undeclared), rng, budget))
+        )
+    if not harmless:
+        raise ModelError(
+            f"The potential {_quoted(undeclared)} changes the evidence in one way as part of the prior, which is then renormalised, "
+            f"and in another as part of the likelihood. Say which it is: potentials={{'{undeclared[0]}': 'prior'}} or 'likelihood'."
+        )
+
+
+def _sometimes_invalid(target: Target, rng: np.random.Generator) -> list[str]:
+    """The variables whose own density is undefined somewhere, because their parents give them bad parameters."""
+    layout = target.layout
+    # A discrete variable that is sampled often lands outside its support, which is no fault of its parents.
+    children = [
+        name
+        for name in target.sites
+        if name in layout.prior_terms and not (name in target.slices and target.sites[name].integers)
+    ]
+    if not (children := [name for name in children if target.reads[name] or target.arguments["pins"]]):
+        return []
+    count = _PROBES if target.seconds < 1e-3 else 16
+    # One coordinate in ten goes far out, where a normal parent would turn negative.
+    probes = rng.standard_normal((count, target.dim)) * np.where(rng.random((count, target.dim)) < 0.1, 4, 1)
+    if not len(probes := probes[~np.isfinite(target.gradients(probes).log_prior)]):
+        return []
+    terms = target.pointwise(probes, rng)
+    return [name for name in children if not np.isfinite(terms[name]).all()]
+
+
+def _diffuse_note(target: Target, rng: np.random.Generator) -> list[str]:
+    if not np.isfinite(target.safe_range).any() or (draws := target.sample_prior(rng, 256)) is None:
+        return []
+    names = [
+        name
+        for name, columns in target.slices.items()
+        if np.isfinite(target.sites[name].safe_range[0]) and (np.abs(draws[:, columns]) > 20).mean() > 0.3
+    ]
+    return [
+        f"The prior of {_quoted(names)} is very diffuse, and the Bayes factor depends on its width. Use one that you believe."
+    ] * bool(names)
+
+
+def normalised(
+    target: Target, rng: np.random.Generator, budget: Budget, shared_improper: Collection[str] = ()
+) -> Target:
+    """The Target with its prior's mass divided out, and notes on all that was mended."""
+    improper = _refuse_improper(target, shared_improper)
+    present = [target.sites[name] for name in target.layout.prior_terms if name in target.sites]
+    restricted = [site.name for site in present if site.prior == "restricted"]
+    custom = [site.name for site in present if site.prior == "custom"]
+    # A potential on improper variables alone is part of their shared prior, as in Jeffreys'.
+    potentials = [
+        name
+        for name in target.layout.prior_terms
+        if name not in target.sites and not target.reads[name] <= set(improper)
+    ]
+    invalid = [
+        name
+        for name in _sometimes_invalid(target, rng)
+        if name not in improper and not _with_ancestors(target, [name]) & set(improper)
+    ]
+    suspects = list(dict.fromkeys(restricted + custom + potentials + invalid))
+    target = replace(target, exact_prior_draws=not (suspects or improper))
+    _refuse_undeclared(target, rng, budget)
+    notes = [*target.model.notes, *(site.mend for site in present if site.mend), *_diffuse_note(target, rng)]
+    if not suspects:
+        return replace(target, notes=tuple(notes))
+    if tied := _with_ancestors(target, suspects) & set(improper):
+        raise ModelError(
+            f"The prior of {_quoted(suspects)} has to be renormalised, but it depends on the improper {_quoted(tied)}. Use a proper prior there."
+        )
+    for name in custom:
+        # If the missing constant varies with the parents, no single number mends it.
+        if target.reads[name] and not _is_one(mass := _measure(part(target, [name]), rng, budget)):
+            raise ModelError(
+                f"The custom density of '{name}' has a log mass of {mass.log_value:.3g}, not 0, and what is missing may "
+                f"depend on {_quoted(sorted(target.reads[name]))}. Normalise the density, or build it from a library distribution."
+            )
+    budget.stage("measuring the prior's mass")
+    prior = part(target, suspects)
+    mass = _measure(prior, rng, budget)
+    if mass.log_value == -np.inf:
+        raise ModelError(
+            f"The prior of {_quoted(suspects)} has no mass that could be found: its constraint or its parameters are never "
+            "valid. If a scale is pinned at zero, write the hierarchy in non-centred form."
+        )
+    if custom and (mass.error > 0.1 or np.abs(mass.draw(rng, 256) if mass.draw else 0).max() > 1e15):
+        raise ModelError(
+            f"The mass of the custom density of {_quoted(custom)} could not be measured, so it may be improper. Use a proper, normalised density."
+        )
+    if _is_one(mass) and not (restricted or potentials):
+        return replace(target, notes=tuple(notes))
+    parents = sorted(
+        {parent for name in suspects if name in target.sites for parent in target.reads[name]} - set(suspects)
+    )
+    notes.append(
+        f"The prior of {_quoted(suspects)} has mass {np.exp(mass.log_value):.4g}, so it was renormalised, by {-mass.log_value:+.4g} nats."
+        + f" The restriction also alters the prior of {_quoted(parents)}." * bool(parents)
+    )
+    problems = tuple(f"In measuring the prior's mass: {problem}" for problem in mass.problems)
+    return replace(
+        target, log_prior_mass=mass.log_value, log_prior_mass_error=mass.error, notes=tuple(notes), problems=problems
+    )
+
+
+def with_exact_draws(target: Target, rng: np.random.Generator, budget: Budget) -> Target:
+    """For methods that start from the prior: if its own sampler will not do, draw from it as from a posterior."""
+    if not target.dim or (target.exact_prior_draws and target.sample_prior(rng, 1) is not None):
+        return target
+    return replace(
+        target, prior_sampler=Auto()(part(target, target.layout.prior_terms), rng, budget).draw, exact_prior_draws=True
+    )

@@ -1,0 +1,54 @@
+"""The common maps from the real line to a support, written to stay accurate far from zero."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bfbridge.target.model import Array, Bijection
+
+IDENTITY = Bijection(lambda u: u, lambda value: value, jnp.zeros_like)
+POSITIVE = Bijection(jnp.exp, jnp.log, lambda u: u)
+
+
+def interval(low: Array, high: Array) -> Bijection:
+    return Bijection(
+        lambda u: low + (high - low) * jax.nn.sigmoid(u),
+        lambda value: jnp.log(value - low) - jnp.log(high - value),
+        lambda u: jnp.log(high - low) + u - 2 * jax.nn.softplus(u),
+    )
+
+
+def _log_sticks(u: Array) -> Array:
+    shifted = u - np.log(np.arange(u.shape[-1], 0, -1))
+    log_left = jnp.cumsum(-jax.nn.softplus(shifted), axis=-1)
+    return jnp.concatenate([log_left + shifted, log_left[..., -1:]], axis=-1)
+
+
+def _stick_logits(value: Array) -> Array:
+    left = jnp.cumsum(value[..., :0:-1], axis=-1)[..., ::-1]
+    return jnp.log(value[..., :-1]) - jnp.log(left) + np.log(np.arange(left.shape[-1], 0, -1))
+
+
+# Stick breaking gives a Dirichlet independent coordinates.
+SIMPLEX = Bijection(lambda u: jnp.exp(_log_sticks(u)), _stick_logits, lambda u: _log_sticks(u).sum(-1))
+
+
+def cells(low: float, high: float) -> Bijection:
+    """Onto the union of the unit cells [k, k + 1), so that a sum over integers becomes an integral."""
+    if np.isfinite(low) and np.isfinite(high):
+        return interval(low, high + 1)
+    if np.isfinite(low):
+        return Bijection(lambda u: low + jnp.exp(u), lambda value: jnp.log(value - low), lambda u: u)
+    return IDENTITY
+
+
+def safe_range(family: str, shape: tuple[int, ...]) -> tuple[float, float]:
+    """For families whose density is a power law at the ends, the coordinates that floating point can follow."""
+    if family in ("Beta", "BetaProportion"):
+        return -300.0, 23.0  # 1 - p keeps five digits up to here
+    if family in ("Gamma", "InverseGamma", "InvGamma", "Chi2"):
+        return -300.0, 300.0
+    if family == "Dirichlet":
+        limit = max(30.0, 600 / shape[-1])
+        return -limit, limit
+    return -np.inf, np.inf
