@@ -7,8 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bfbridge.analyses.averaging import average, inclusion
     from bfbridge.analyses.comparison import Comparison, bayes_factor, compare
+    from bfbridge.analyses.groups import compare_groups
     from bfbridge.analyses.saved import load_result
+    from bfbridge.analyses.sensitivity import sensitivity
+    from bfbridge.analyses.sequential import sequential
+    from bfbridge.analyses.simulation import simulate
     from bfbridge.api import evidence
     from bfbridge.errors import ModelError, NotApplicable
     from bfbridge.methods import AIS, SMC, Auto, Forward, Nested, PyMCSMC
@@ -18,6 +23,11 @@ if TYPE_CHECKING:
 _HOMES = {
     "analyses.comparison": ("Comparison", "bayes_factor", "compare"),
     "analyses.saved": ("load_result",),
+    "analyses.averaging": ("average", "inclusion"),
+    "analyses.groups": ("compare_groups",),
+    "analyses.sensitivity": ("sensitivity",),
+    "analyses.sequential": ("sequential",),
+    "analyses.simulation": ("simulate",),
     "api": ("evidence",),
     "errors": ("ModelError", "NotApplicable"),
     "methods": ("AIS", "SMC", "Auto", "Forward", "Nested", "PyMCSMC"),

@@ -28,14 +28,17 @@ def prepare(
     shared_improper: Collection[str] = (),
 ) -> Target:
     """The source's Target, with a normalised prior. `null` pins variables."""
+    return prior_mass.normalised(unnormalised(source, null), rng, budget, shared_improper)
+
+
+def unnormalised(source: Source, null: Mapping[str, Any] | None = None) -> Target:
     sizes = {site.name: int(np.prod(site.free_shape)) for site in source.model.sites if not site.integers}
     if sum(sizes.values()) > MAX_PARAMETERS:
         raise ModelError(
             f"The model has {sum(sizes.values()):,} parameters, most of them in '{max(sizes, key=sizes.__getitem__)}', and the limit is "
             f"{MAX_PARAMETERS:,}. Integrate some out by hand, or drop variables that only serve prediction."
         )
-    target = Target.of(source.model, None if null is None else sources.pins(source, null))
-    return prior_mass.normalised(target, rng, budget, shared_improper)
+    return Target.of(source.model, None if null is None else sources.pins(source, null))
 
 
 def estimate(

@@ -97,6 +97,12 @@ class Schedule:
         """The log weight of each particle's trip. Backward trips start at posterior draws."""
         if len(self.betas) == 2:
             return path.log_weights(z, component)
+        return self.travel(path, z, component, rng, backward)[0]
+
+    def travel(
+        self, path: FromReference, z: Matrix, component: Matrix, rng: np.random.Generator, backward: bool = False
+    ) -> tuple[Matrix, Matrix]:
+        """Each trip's log weight, and the position at which it ends."""
         betas, steps = (self.betas[::-1], self.steps[::-1]) if backward else (self.betas, self.steps)
         particles = path.at(z, component, betas[0])
         log_weight = np.zeros(len(z))
@@ -104,7 +110,7 @@ class Schedule:
             log_weight += abs(beta - earlier) * particles.log_ratio
             if 0 < beta < 1 and not path.budget.out_of_time():  # Leaving out moves keeps the weights valid.
                 particles = move(path, particles, beta, step, rng, _MOST_STEPS)[0]
-        return log_weight
+        return log_weight, particles.x
 
 
 class Replicates:
@@ -119,6 +125,17 @@ class Replicates:
     def seconds(self, each: int) -> float:
         return REPLICATES * each * self.schedule.evaluations * self.path.seconds
 
+    def _starts(self, streams: slice, length: int, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
+        uniforms = np.vstack([stream.random(length) for stream in self._streams[streams]]) + 2.0**-31
+        shape = (len(uniforms), self.path.target.dim)
+        z = special.ndtri(uniforms[:, 1:]) if uniforms.shape[1] > 1 else rng.standard_normal(shape)
+        return z, self.path.frame.pick(uniforms[:, 0])
+
+    def weighted_draws(self, rng: np.random.Generator, each: int) -> tuple[Matrix, Matrix]:
+        """The log weights and end points of `each` trips from fresh streams, one stream after another."""
+        starts = Replicates(self.path, self.schedule, rng)._starts(slice(None), each, rng)
+        return self.schedule.travel(self.path, *starts, rng)
+
     def extend(self, each: int) -> None:
         """Add `each` trips, a power of two, to every stream."""
         dim = self.path.target.dim
@@ -129,17 +146,8 @@ class Replicates:
             first, rng = job
             parts: list[Matrix] = []
             while len(parts) * length < each and not (parts and self.path.budget.out_of_time()):
-                uniforms = (
-                    np.vstack([stream.random(length) for stream in self._streams[first : first + together]]) + 2.0**-31
-                )
-                z = (
-                    special.ndtri(uniforms[:, 1:])
-                    if uniforms.shape[1] > 1
-                    else rng.standard_normal((len(uniforms), dim))
-                )
-                parts.append(
-                    self.schedule.run(self.path, z, self.path.frame.pick(uniforms[:, 0]), rng).reshape(together, length)
-                )
+                z, component = self._starts(slice(first, first + together), length, rng)
+                parts.append(self.schedule.run(self.path, z, component, rng).reshape(together, length))
             return np.hstack(parts)
 
         starts = range(0, REPLICATES, together)

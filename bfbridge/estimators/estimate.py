@@ -18,6 +18,8 @@ class Estimate:
     problems: tuple[str, ...] = ()  # failed diagnostics, each with what to try
     diagnostics: dict[str, Any] = field(default_factory=dict)
     draw: Callable[[np.random.Generator, int], np.ndarray] | None = None  # equally weighted posterior positions
+    # (rng, draws in each replicate) -> log weights, whose mean is unbiased for the value, and their positions.
+    weighted_draws: Callable[[np.random.Generator, int], tuple[np.ndarray, np.ndarray]] | None = None
 
 
 NO_SUPPORT = Estimate(

@@ -1,0 +1,101 @@
+"""Makes a named hyperparameter an input of compiled models, and finds their evidence at each of its values."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bfbridge import fitting, prior_mass
+from bfbridge.analyses.curves import estimated
+from bfbridge.api import Options
+from bfbridge.backends.sources import Source, is_instance
+from bfbridge.errors import ModelError
+from bfbridge.results import Evidence
+from bfbridge.spec.messages import located
+from bfbridge.target import Target
+from bfbridge.target.compiled import dependencies
+from bfbridge.target.layout import run_at
+
+_USE_BUILD = "Pass build=, a function that makes the model from the value."
+# A backend reads other discrete variables' ranges once, from their parameters' present values.
+_FIXED_RANGE = ("Bernoulli", "Categorical", "Poisson", "NegativeBinomial", "Geometric")
+_SCALES = {"Cauchy": "beta", "HalfCauchy": "beta", "Laplace": "b", "Logistic": "s"}
+
+
+def _with_shared_scale(model: Any, name: str) -> Any:
+    """A copy of a Bambi model in which the named term's prior scale is a shared variable of that name."""
+    import pytensor
+
+    field = "_components" if "_components" in vars(model) else "components"
+    for label, component in getattr(model, field).items():
+        for key, term in getattr(component, "terms", {}).items():
+            if name not in (term.name, term.alias) or not hasattr(term.prior, "args"):
+                continue
+            model, component, term = map(copy.copy, (model, component, term))
+            term.prior, component.terms = copy.deepcopy(term.prior), component.terms | {key: term}
+            setattr(model, field, getattr(model, field) | {label: component})
+            prior = term.prior.args.get("sigma") if "|" in term.name else term.prior
+            argument = _SCALES.get(getattr(prior, "name", ""), "sigma")
+            if not isinstance(scale := getattr(prior, "args", {}).get(argument), np.ndarray | float | int):
+                raise ModelError(f"The prior of '{name}', {term.prior}, has no {argument} to vary. {_USE_BUILD}")
+            # Of several scales, such as a factor's, the largest is varied and the rest keep in proportion.
+            prior.args[argument] = pytensor.shared(np.array(np.max(scale), float), name=name) * (scale / np.max(scale))
+            term.prior.auto_scale = False
+            model.build()
+            return model
+    return model
+
+
+def read(models: Sequence[Any], name: str, settings: Options) -> tuple[list[Source], float | None]:
+    """Each model with `name` as an input if it has that name, and the value that they state for it."""
+    sources, absences = {}, []
+    for key, model in {id(model): model for model in models}.items():
+        if is_instance(model, "bambi", "Model"):
+            model = _with_shared_scale(model, name)
+        try:
+            sources[key] = settings.read(model, [name])
+        except ModelError as error:
+            absences.append(error)
+            sources[key] = settings.read(model)
+    if len(absences) == len(sources):
+        raise ModelError(f"No model has a hyperparameter to vary. {absences[-1]}")
+    stated = [source.model.inputs[name] for source in sources.values() if name in source.model.inputs]
+    if any(np.ndim(value) for value in stated):
+        raise ModelError(f"'{name}' is an array, and only a single number can be varied. {_USE_BUILD}")
+    same = all(value == stated[0] for value in stated)
+    return [sources[id(model)] for model in models], float(stated[0]) if same else None
+
+
+def _has_effect(target: Target, name: str) -> bool:
+    """Whether the Target reads the input. Refuses uses that a compiled model cannot follow."""
+    model, layout = target.model, target.layout
+    if name not in model.inputs:
+        return False
+    example = {site.name: np.zeros(site.shape, int if site.integers else float) for site in model.sites}
+    reads = dependencies(lambda inputs: run_at(model, example, inputs).log_densities, dict(model.inputs))
+    terms = [term for term in (*layout.prior_terms, *layout.likelihood_terms) if name in reads[term]]
+    for site in (site for site in model.sites if site.name in terms):
+        if site.mend or (site.integers and not site.family.startswith(_FIXED_RANGE)):
+            raise ModelError(
+                f"'{name}' may change the range or the constant of the prior of '{site.name}'. {_USE_BUILD}"
+            )
+    return bool(terms)
+
+
+def evidences(
+    source: Source, pins: Mapping[str, Any] | None, name: str, values: np.ndarray, settings: Options, seed: int
+) -> list[Evidence]:
+    """The evidence at each value. A model on which the value has no effect is estimated once."""
+    rng, budget = np.random.default_rng(seed), settings.budget(polish=False)
+    with budget.running("bfbridge, checking the priors", settings.progressbar):
+        target = fitting.unnormalised(source, pins)
+        varies = _has_effect(target, name)
+        if varies and source.model.inputs[name].dtype.kind != "f" and np.any(values % 1):
+            raise ModelError(f"'{name}' holds an integer, so it cannot take fractions. Write it with a decimal point.")
+        stops = []
+        for value in values if varies else values[:1]:
+            with located(f"{name} = {value:g}"):
+                moved = target.with_inputs(**{name: value}) if varies else target
+                stops.append((source, prior_mass.normalised(moved, rng, budget, settings.shared_improper)))
+    return estimated(stops, settings, int(rng.integers(2**62))) * (1 if varies else len(values))
