@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from bfbridge.api import evidence
     from bfbridge.errors import ModelError, NotApplicable
     from bfbridge.methods import AIS, SMC, Auto, Forward, Nested, PyMCSMC
+    from bfbridge.report.document import write_report
+    from bfbridge.report.plots import plot
     from bfbridge.results import BayesFactor, Evidence
     from bfbridge.spec import Hypothesis, Spec, load
 
@@ -31,6 +33,8 @@ _HOMES = {
     "api": ("evidence",),
     "errors": ("ModelError", "NotApplicable"),
     "methods": ("AIS", "SMC", "Auto", "Forward", "Nested", "PyMCSMC"),
+    "report.document": ("write_report",),
+    "report.plots": ("plot",),
     "results": ("BayesFactor", "Evidence"),
     "spec": ("Hypothesis", "Spec", "load"),
 }
