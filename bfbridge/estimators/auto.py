@@ -9,7 +9,16 @@ from bfbridge.estimators import annealing, scouts
 from bfbridge.estimators.annealing import Pilot, Replicates, Schedule
 from bfbridge.estimators.budget import Budget
 from bfbridge.estimators.clusters import MAX_CLUSTERS
-from bfbridge.estimators.estimate import NO_SUPPORT, Estimate, combine, effective_size, log_mean, resample, summarise
+from bfbridge.estimators.estimate import (
+    NO_SUPPORT,
+    Estimate,
+    combine,
+    effective_size,
+    log_mean,
+    log_sum,
+    resample,
+    summarise,
+)
 from bfbridge.estimators.explore import Explorer
 from bfbridge.estimators.layers import Matrix
 from bfbridge.estimators.paths import FromReference
@@ -45,7 +54,7 @@ class _Run:
     def __init__(self, target: Target, rng: np.random.Generator, budget: Budget, count: int) -> None:
         self.target, self.rng, self.budget, self.count = target, rng, budget, count
         self.explorer = Explorer(target, rng, budget)
-        self.fitter = Fitter(lambda x: self._evaluate(x)[1], list(target.slices.values()), not len(target.stepped), rng)
+        self.fitter = Fitter(self._evaluate, list(target.slices.values()), not len(target.stepped), rng)
         self.pool_size = int(
             np.clip(min(2 / target.seconds, 1024 if target.dim > 200 else 2048), 256 + 4 * min(target.dim, 64), 2048)
         )
@@ -55,6 +64,9 @@ class _Run:
         self.budget.spend(len(x) * self.target.seconds, len(x))
         prior, likelihood, score = self.target.gradients(x)
         return prior + likelihood, score
+
+    def _settle(self, x: Matrix) -> Pool:
+        return self.explorer.settle(x, self.pool_size // 2, self.fitter.structure if self.fitter.smooth else None)
 
     def _first_pool(self, start: Matrix | None) -> tuple[Pool | None, Matrix]:
         """Rough posterior draws, and points from elsewhere that may lie in other modes."""
@@ -66,12 +78,12 @@ class _Run:
             particles = self.explorer.start(self.count)
             hurry = 1.0 if self.target.dim <= 12 and self.count >= 128 else 2.0
             x = particles and self.explorer.temper(particles, hurry, moves=1 if self.target.dim > 12 else 2).x
-            return None if x is None else self.explorer.settle(x, self.pool_size // 2), none
+            return None if x is None else self._settle(x), none
         particles = self.explorer.start(32)
         elsewhere = self.explorer.temper(particles, least_growth=5.0, moves=1).x if particles else none
         self.explorer.log_evidence = None
         count = max(self.count, self.pool_size // 16 * 4)
-        return self.explorer.settle(start[np.arange(count) % len(start)], self.pool_size // 2), elsewhere
+        return self._settle(start[np.arange(count) % len(start)]), elsewhere
 
     def _pilot(self, reference: Reference) -> Pilot | None:
         count = max(self.pool_size // 8 * 4, (32 + 4 * min(self.target.dim, 24)) * len(reference.components))
@@ -81,24 +93,27 @@ class _Run:
         """Fit a reference, get better draws by way of it, and fit again for as long as that gains much."""
         self.budget.stage("fitting a reference")
         reference = self.fitter.fit(pool)
+        if (tuned := self._pilot(reference)) is None:
+            return None
         for _ in range(_MAX_REFITS):
-            if (tuned := self._pilot(reference)) is None:
-                return None
             held = tuned.pool.rows(tuned.pool.held_out)
             log_reference = reference.log_density(held.x)
             log_weights = held.log_density - log_reference - tuned.log_evidence
-            if (tuned.efficiency > 0.7 and log_weights.max() < 2.5) or self.budget.out_of_time(0.6):
+            if (tuned.efficiency > 0.6 and log_weights.max() < 2.5) or self.budget.out_of_time(0.6):
                 break
             refitted = self.fitter.fit(tuned.pool)
             gain = np.mean(refitted.log_density(held.x) - log_reference)
-            if gain < 0.02 + 0.1 * np.mean(log_weights):
-                if gain > 0 and len(tuned.betas) == 2:  # It needs no tuning of its own.
-                    return refitted, tuned
+            if not gain > 0 or (retuned := self._pilot(refitted)) is None:
                 break
-            reference = refitted
-        else:
-            tuned = self._pilot(reference)
-        return tuned and (reference, tuned)
+            # A fit to bunched-up draws pleases them, but its own draws find less of the evidence or vary more.
+            noise = 0.1 * max(len(tuned.betas), len(retuned.betas))
+            change = retuned.log_evidence - tuned.log_evidence
+            if change < -5 * noise or (change < noise and len(retuned.betas) > len(tuned.betas) + 1):
+                break
+            reference, tuned = refitted, retuned
+            if gain < 0.05 + 0.2 * np.mean(log_weights) and change < noise:
+                break
+        return reference, tuned
 
     def _with_every_mode(self, pool: Pool, elsewhere: Matrix) -> tuple[Reference, Pilot] | None:
         for _ in range(6):
@@ -109,9 +124,11 @@ class _Run:
             count = max(self.count // (1 if self.target.dim <= 12 else 4), 12 * len(reference.components))
             points = np.vstack([scouts.climb(self._evaluate, self.explorer.seeds(count), tuned.pool), elsewhere])
             found = scouts.new_modes(self._evaluate, points, reference, tuned.pool, tuned.log_evidence, self.rng)
-            if not found:
-                return fitted
             pool, elsewhere = Pool.join([tuned.pool, *found]), elsewhere[:0]
+            # Light finds that no valley cuts off are the far ends of a ridge, which annealing reaches anyway.
+            light = log_sum(pool.log_weight) - log_sum(tuned.pool.log_weight) < 0.01
+            if not found or (light and len(self.fitter.modes(pool)) <= len(self.fitter.modes(tuned.pool))):
+                return fitted
             if len(reference.components) + len(found) > MAX_CLUSTERS:
                 break
         self.unfinished.append(
@@ -206,9 +223,8 @@ class _Run:
             "exploration_log_evidence": explored and float(explored),
         }
         failed = [*self.unfinished, *(problem + advice for problem in problems)] or self.budget.shortfall(error)
-        return Estimate(
-            value, error, tuple(failed), diagnostics, partial(_draw, self.target, replicates.path.frame)
-        ), bool(problems)
+        draw = partial(_draw, self.target, replicates.path.frame)
+        return Estimate(value, error, tuple(failed), diagnostics, draw, replicates.weighted_draws), bool(problems)
 
 
 @np.errstate(all="ignore")

@@ -13,6 +13,7 @@ import numpy as np
 
 Matrix = np.ndarray
 Pull = Callable[[Matrix], Matrix]  # from the score at the output to the score at the input
+Evaluate = Callable[[Matrix], tuple[Matrix, Matrix]]  # the log joint density and its score
 
 
 class Layer(Protocol):
@@ -25,8 +26,9 @@ class Layer(Protocol):
 
 def _tamed(rows: Matrix) -> Matrix:
     """Centred rows, with outliers shrunk along their own direction so that linear relations survive."""
-    centred = rows - np.median(rows, axis=0)
-    typical = np.median(np.abs(centred), axis=0) + 1e-3 * np.abs(centred).mean(0) + 1e-300
+    sample = slice(None, None, -(-len(rows) // 96))
+    centred = rows - np.median(rows[sample], axis=0)
+    typical = np.median(np.abs(centred[sample]), axis=0) + 1e-3 * np.abs(centred).mean(0) + 1e-300
     centred *= np.minimum(1, 10 / (np.abs(centred / typical).max(1, keepdims=True) + 1e-300))
     return centred - centred.mean(0)
 
@@ -110,6 +112,7 @@ def _skewed(u: Matrix, skew: Matrix) -> tuple[Matrix, Matrix]:
 
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
 _LIGHTEST_TAIL = 1e-6
+_MARGINAL_ELEMENTS = 150_000
 
 
 @dataclass(frozen=True)
@@ -161,19 +164,24 @@ class Marginal:
         directions = self._directions(z)
         return z * directions - (self._directions(z + 1e-5) - directions) * 1e5
 
-    def _improved(self, x: Matrix, scores: Matrix | None) -> tuple["Marginal", float]:
-        """One step of Fisher scoring, and the gain that it predicts."""
-        z = self.inverse(x)[0].clip(-8, 8)
-        # By Stein's identity, the score's residual gives the same gradient, with less noise if it is small.
-        residual = np.full(z.shape, np.inf) if scores is None else z + self.forward(z)[2](scores)
-        gradient = np.einsum("pnd,nd->dp", self._directions(z), residual) / len(z)
-        if (noisy := ~(np.square(residual).mean(0) < 1)).any():
-            subset = Marginal(*(part[noisy] for part in vars(self).values()))
-            gradient[noisy] = subset._likelihood_scores(z[:, noisy]).mean(1).T
+    def _likelihood_equations(self, z: Matrix) -> tuple[Matrix, Matrix]:
         on_nodes = self._likelihood_scores(np.repeat(_NODES[:, None], z.shape[1], axis=1))
-        fisher = np.einsum(
-            "pnd,qnd->dpq", on_nodes * _NODE_WEIGHTS[:, None] / _NODE_WEIGHTS.sum(), on_nodes
-        ) + 1e-3 * np.eye(5)
+        fisher = np.einsum("pnd,qnd->dpq", on_nodes * _NODE_WEIGHTS[:, None] / _NODE_WEIGHTS.sum(), on_nodes)
+        return fisher, self._likelihood_scores(z).mean(1).T
+
+    def _improved(self, x: Matrix, scores: Matrix | None) -> tuple["Marginal", float]:
+        """One Gauss-Newton step, and the gain that it predicts."""
+        z = self.inverse(x)[0]
+        residual = (np.full(z.shape, np.inf) if scores is None else z + self.forward(z)[2](scores)).T
+        # Where the score is nearly the normal's, regress what is left on how each parameter would change it.
+        z, t = z.clip(-8, 8), z.T.clip(-8, 8)
+        tails = t * (t * t - 1.5)
+        effects = np.stack([np.ones_like(t), 2 * t, 3 * t * t - 2, tails * (t < 0), tails * (t > 0)], axis=1)
+        fisher, gradient = effects @ effects.swapaxes(1, 2) / len(z), (effects @ residual[..., None])[..., 0] / len(z)
+        if (noisy := ~(np.square(residual).mean(1) < 0.5) | (self.left + self.right > 0.4)).any():
+            subset = Marginal(*(part[noisy] for part in vars(self).values()))
+            fisher[noisy], gradient[noisy] = subset._likelihood_equations(z[:, noisy])
+        fisher += 3 / len(z) * np.diag([0.01, 0.01, 1, 3, 3])
         step = np.linalg.solve(fisher, gradient[..., None])[..., 0]
         tails = np.stack([self.left, self.right], 1)
         fisher[:, [3, 4], [3, 4]] += 1e9 * (tails + step[:, 3:] < 0) * (tails < 0.01)
@@ -191,6 +199,8 @@ class Marginal:
 
     @classmethod
     def fit(cls, x: Matrix, scores: Matrix | None) -> "Marginal":
+        rows = slice(None, None, 1 if scores is None else max(min(x.size // _MARGINAL_ELEMENTS, len(x) // 300), 1))
+        x, scores = x[rows], None if scores is None else scores[rows]
         lowest, low, middle, high, highest = np.quantile(x, [0.025, 0.25, 0.5, 0.75, 0.975], axis=0)
         scale = np.maximum((high - low) / 1.349, 1e-9 * (highest - lowest) + 1e-300)
         reach = np.minimum(middle - lowest, highest - middle) / (1.96 * scale)
@@ -198,7 +208,7 @@ class Marginal:
         layer = cls(middle, scale, np.zeros(len(scale)), tail, tail)
         for _ in range(10):
             layer, gain = layer._improved(x, scores)
-            if gain < 0.002 * np.sqrt(len(scale)):
+            if gain < 0.002 + 0.0005 * len(scale):
                 break
         return layer
 

@@ -44,9 +44,7 @@ class Particles(NamedTuple):
         )
 
     def pool(self, log_weight: Matrix | float = 0.0) -> Pool:
-        return Pool(
-            self.x, self.score, self.log_joint, np.zeros(len(self.x)) + log_weight, np.arange(len(self.x)) % 4 == 0
-        )
+        return Pool.of(self.x, self.score, self.log_joint, log_weight)
 
 
 @dataclass(frozen=True)

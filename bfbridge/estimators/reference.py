@@ -6,16 +6,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from bfbridge.estimators.clusters import partition
 from bfbridge.estimators.conditional import Conditional
 from bfbridge.estimators.estimate import log_sum
-from bfbridge.estimators.layers import Affine, Layer, Marginal, Matrix, Pull, Transport, log_normal, matrix_power
+from bfbridge.estimators.layers import Affine, Evaluate, Layer, Marginal, Matrix, Pull, Transport, log_normal
+from bfbridge.estimators.structure import MAX_DENSE, Structure
 
-MAX_DENSE = 1500
-_MAX_DRIVERS = 6
-_MAX_GLOBALS = 24
 _GOOD_ENOUGH = 0.15  # variance of the held-out log weights
 
 
@@ -30,6 +27,11 @@ class Pool(NamedTuple):
 
     def rows(self, index: Matrix) -> "Pool":
         return Pool(*(column[index] for column in self))
+
+    @classmethod
+    def of(cls, x: Matrix, score: Matrix, log_density: Matrix, log_weight: Matrix | float = 0.0) -> "Pool":
+        # Resampling leaves relatives side by side, so rows are held out in runs.
+        return cls(x, score, log_density, np.zeros(len(x)) + log_weight, np.arange(len(x)) // 8 % 4 == 1)
 
     @classmethod
     def join(cls, pools: Sequence["Pool"]) -> "Pool":
@@ -104,13 +106,21 @@ class _Stack:
     def log_densities(self) -> Matrix:
         return np.nan_to_num(log_normal(self.z) - self.log_det, nan=-np.inf)[self.pool.held_out]
 
+    @cached_property
+    def misfit(self) -> float:
+        """The variance of the held-out log weights. It is zero for a perfect fit, wherever the draws lie."""
+        return float(np.nan_to_num(np.var(self.pool.log_density[self.pool.held_out] - self.log_densities), nan=np.inf))
+
     @property
     def merit(self) -> float:
-        return float(self.log_densities.mean()) if self.layers else -np.inf
+        """The held-out log density. That alone would favour a narrow fit to draws that have bunched up."""
+        return float(self.log_densities.mean() - min(2 * np.sqrt(self.misfit), 20)) if self.layers else -np.inf
 
     @property
     def good_enough(self) -> bool:
-        return bool(np.var(self.pool.log_density[self.pool.held_out] - self.log_densities) < _GOOD_ENOUGH)
+        # Behind a wall, a fit can have the right shape and yet put most of its mass on the wrong side.
+        dim = self.z.shape[1]
+        return self.misfit < _GOOD_ENOUGH + 0.002 * dim and np.square(self.z).sum(1).mean() < 1.1 * dim + 1
 
     def then(self, fit: Callable[..., Layer], *settings: object, needed: bool = False) -> "_Stack":
         """With one more layer, if the held-out draws gain by it."""
@@ -142,67 +152,52 @@ class _Stack:
 class Fitter:
     """Fits references of rising cost, until the held-out draws are content or the forms run out."""
 
-    score: Callable[[Matrix], Matrix]
+    evaluate: Evaluate
     blocks: Sequence[slice]  # the coordinates of each variable
     smooth: bool
     rng: np.random.Generator
 
-    def _drivers(self, pool: Pool) -> Matrix:
-        """The coordinates on which the curvature depends most, from second differences of the score."""
-        at, one, other = (self.rng.integers(len(pool.x), size=48) for _ in range(3))
-        step = 0.05 * (pool.x[one] - pool.x[other])
-        ahead, behind = np.split(self.score(np.vstack([pool.x[at] + step, pool.x[at] - step])), 2)
-        strength = np.median(np.abs(ahead + behind - 2 * pool.score[at]), axis=0) * pool.x.std(0)
-        order = np.argsort(-strength)[: min(_MAX_DRIVERS, max(1, len(strength) // 2))]
-        return order[strength[order] >= min(strength.max(), max(0.03 * strength.max(), 3 * np.median(strength)))]
-
-    def _basis(self, pool: Pool, drivers: Matrix) -> Matrix:
-        """A basis in which the other coordinates' Hessian stays diagonal as the first driver moves."""
-        dim = pool.x.shape[1]
-        others = np.setdiff1d(np.arange(dim), drivers)
-        unit = 1 / np.sqrt(np.median(np.square(pool.score), axis=0) + 0.1 / pool.x.var(0))
-        central = np.argsort(np.square((pool.x - pool.x.mean(0)) / pool.x.std(0))[:, drivers].sum(1))[:6]
-        shift = np.eye(1, dim, drivers[0])[0] * pool.x.std(0) / 2
-        low, high = (
-            np.mean([curvature(self.score, pool.x[row] + sign * shift, unit, others) for row in central], axis=0)
-            for sign in (-1, 1)
-        )
-        return linalg.eigh(high - low, matrix_power(high + low, 1.0)[0] / 2)[1].T * unit[others]
-
-    def _globals(self, drivers: Matrix) -> Matrix:
-        """The drivers, and the variables that are much smaller than the largest."""
-        chosen, largest = list(drivers), max(block.stop - block.start for block in self.blocks)
-        for block in sorted(self.blocks, key=lambda block: block.stop - block.start):
-            if 3 * (size := block.stop - block.start) <= largest and len(chosen) + size <= _MAX_GLOBALS:
-                chosen += [column for column in range(block.start, block.stop) if column not in chosen]
-        return np.array(chosen)
+    def structure(self, x: Matrix, score: Matrix) -> Structure:
+        return Structure(self.evaluate, self.blocks, x, score, self.rng)
 
     def _stacks(self, pool: Pool, thorough: bool) -> Iterator[_Stack]:
+        """The forms worth trying, most promising first."""
         count, dim = pool.x.shape
-        dense = slice(None) if dim <= min(MAX_DENSE, 2 * count) else None
+        dense = slice(None) if 1 < dim <= min(MAX_DENSE, 2 * count) else None
         draws_alone = _Stack(pool, (), pool.x, None, np.zeros(count))
         start = replace(draws_alone, score=pool.score) if self.smooth else draws_alone
-        plain = start.then(Affine.fit, None, needed=True)
-        if dense and dim > 1:
-            plain = max(plain, start.then(Affine.fit, dense), key=lambda stack: stack.merit)
-        if count < 48:
-            yield plain
-            return
-        hierarchical = thorough and dim > 1 and count >= 128
-        if dim <= 100 or not hierarchical:
-            yield plain.then(Marginal.fit)
+        found = self.structure(pool.x, pool.score) if thorough and dim > 1 and count >= 128 else None
+
+        def flat() -> Iterator[_Stack]:
+            stack = start.then(Affine.fit, None, needed=True)
+            stack = max(stack, start.then(Affine.fit, dense), key=lambda each: each.merit) if dense else stack
+            yield stack.then(Marginal.fit) if count >= 48 else stack
+
+        def hierarchical(found: Structure) -> Iterator[_Stack]:
+            coupled = dense and (dim <= 40 or found.coupled)
+            if coupled and found.coupled and dim - len(found.drivers) > 1:
+                stack = start.then(lambda *_: found.conditional(rotated=True), needed=True).then(
+                    Affine.fit, found.drivers, needed=True
+                )
+                yield stack.then(Affine.fit, dense).then(Marginal.fit)
+            stack = start.then(lambda *_: found.conditional(rotated=False), needed=True).then(
+                Affine.fit, found.globals, needed=True
+            )
+            yield (stack.then(Affine.fit, dense) if coupled else stack).then(Marginal.fit)
+
+        if found and dim > 12 and found.is_hierarchy:
+            yield from hierarchical(found)
+            yield from flat() if dim <= 100 else ()
         else:
-            yield plain
-        if hierarchical:
-            drivers = self._drivers(pool)
-            chosen = self._globals(drivers)
-            stack = start.then(Conditional.fit, chosen, len(drivers), needed=True).then(Affine.fit, chosen, needed=True)
-            stack = stack.then(Affine.fit, dense) if dense else stack
-            yield stack.then(Marginal.fit)
-            if dense and self.smooth and dim - len(drivers) > 1:
-                stack = start.then(Conditional.fit, drivers, len(drivers), self._basis(pool, drivers), needed=True)
-                yield stack.then(Affine.fit, drivers, needed=True).then(Affine.fit, dense).then(Marginal.fit)
-        if 10 * dim < count:
+            yield from flat()
+            yield from hierarchical(found) if found else ()
+        for pair in found.pairs() if found and found.coupled else ():
+            for locals, partners in (pair, pair[::-1])[: 1 + (dim <= 12)]:
+                stack = start.then(lambda _, __, *pair: found.paired(*pair), locals, partners, needed=True).then(
+                    Affine.fit, None, needed=True
+                )  # type: ignore[union-attr]
+                yield stack.then(Affine.fit, dense).then(Marginal.fit)
+        if 10 * dim < count and (dim <= 60 or not self.smooth):
             yield draws_alone.then(Marginal.fit, needed=True).then(Affine.fit, dense)
 
     def _best(self, pool: Pool, thorough: bool) -> _Stack:
@@ -223,31 +218,27 @@ class Fitter:
             tuple(self._best(pool.rows(rows), thorough).transport() for rows in clusters), np.log(shares / shares.sum())
         )
 
+    def modes(self, pool: Pool, gaps_only: bool = True) -> list[Matrix]:
+        return partition(pool.x, pool.score, lambda x: self.evaluate(x)[0], gaps_only)
+
     def fit(self, pool: Pool) -> Reference:
-        def merit(reference: Reference) -> float:
-            return float(reference.log_density(pool.x[pool.held_out]).mean())
+        held = pool.rows(pool.held_out)
 
-        def misfit(reference: Reference) -> float:
-            return float(np.var(pool.log_density[pool.held_out] - reference.log_density(pool.x[pool.held_out])))
+        def log_weights(reference: Reference) -> Matrix:
+            return held.log_density - reference.log_density(held.x)
 
-        modes = partition(pool.x, pool.score, gaps_only=True) if self.smooth else [np.arange(len(pool.x))]
+        modes = self.modes(pool)
         best = self._mixture(pool, modes, thorough=True)
-        alternatives = [[np.arange(len(pool.x))]] if len(modes) > 1 else []
-        if pool.x.shape[1] <= 40 and misfit(best) > 3 * _GOOD_ENOUGH:
-            alternatives.append(partition(pool.x, pool.score, gaps_only=False))
-        for clusters in alternatives:
-            if len(clusters) != len(modes) and misfit(best) > 3 * _GOOD_ENOUGH:
-                other = self._mixture(pool, clusters, thorough=len(clusters) == 1)
-                best = (
-                    other if merit(other) > merit(best) + 0.02 * np.sign(len(clusters) - len(best.components)) else best
-                )
+        # Small pieces fit their own draws too well, and they have thin tails, so more of them must gain clearly.
+        if len(modes) > 1 and np.var(log_weights(best)) > 2:
+            whole = self._mixture(pool, [np.arange(len(pool.x))], thorough=True)
+            best = whole if np.mean(log_weights(whole) - log_weights(best)) < 0.1 else best
+        dim = pool.x.shape[1]
+        if (
+            dim <= 40
+            and np.var(log_weights(best)) > 0.3 * dim
+            and len(pieces := self.modes(pool, gaps_only=False)) > len(modes)
+        ):
+            pieced = self._mixture(pool, pieces, thorough=dim <= 4)
+            best = pieced if np.mean(log_weights(best) - log_weights(pieced)) > 0.1 * dim else best
         return best
-
-
-def curvature(score: Callable[[Matrix], Matrix], point: Matrix, unit: Matrix, columns: Matrix) -> Matrix:
-    """Minus the Hessian over the given columns, in the given units, by differences of the score."""
-    points = np.tile(point, (len(columns) + 1, 1))
-    points[np.arange(len(columns)), columns] += 1e-3 * unit[columns]
-    scores = score(points)[:, columns] * unit[columns]
-    hessian = (scores[-1] - scores[:-1]) * 1e3
-    return (hessian + hessian.T) / 2

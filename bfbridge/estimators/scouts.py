@@ -4,14 +4,12 @@ Tempering loses a narrow mode while it is hot and light. Climbing from the prior
 basins instead.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
-from bfbridge.estimators.layers import Affine, Matrix
-from bfbridge.estimators.reference import MAX_DENSE, Pool, Reference, curvature
+from bfbridge.estimators.layers import Affine, Evaluate, Matrix
+from bfbridge.estimators.reference import Pool, Reference
+from bfbridge.estimators.structure import MAX_DENSE, curvature, natural_unit
 
-Evaluate = Callable[[Matrix], tuple[Matrix, Matrix]]  # the log joint density and its score
 _CLIMB_STEPS = 40
 _NEGLIGIBLE = 9.0  # nats below the evidence
 
@@ -51,12 +49,12 @@ def new_modes(
     missed = height - reference.log_density(points) > max(usual + 2, log_evidence + 4)
     missed &= height > np.quantile(pool.log_density, 0.05) - 30 - 3 * dim
     waiting = [row for row in np.argsort(-height) if missed[row]]
-    unit = 1 / np.sqrt(np.mean(np.square(pool.score), axis=0) + 0.1 / pool.x.var(0))
+    unit = natural_unit(pool.x, pool.score)
     found: list[Pool] = []
     failures = 0
     while waiting and dim <= MAX_DENSE and len(found) < 64 and failures < max(2, 200 // dim):
         row = waiting.pop(0)
-        values, vectors = np.linalg.eigh(curvature(lambda x: evaluate(x)[1], points[row], unit, np.arange(dim)))
+        values, vectors = np.linalg.eigh(curvature(evaluate, points[row], unit, np.arange(dim)))
         widths = 1 / np.sqrt(np.abs(values) + 1e-6)
         distances = np.square((points[waiting] - points[row]) / unit @ vectors / widths).sum(1)
         waiting = [other for other, distance in zip(waiting, distances, strict=True) if distance > 9 + 3 * dim]
@@ -73,7 +71,7 @@ def new_modes(
             log_weight = np.full(
                 len(x), min(log_mass - log_evidence, 5) - np.log(keep.sum()) + np.logaddexp.reduce(pool.log_weight)
             )
-            found.append(Pool(x, scores, density, log_weight, np.arange(len(x)) % 4 == 0).rows(keep))
+            found.append(Pool.of(x, scores, density, log_weight).rows(keep))
         else:
             failures += 1
     return found
