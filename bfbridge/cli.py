@@ -43,6 +43,13 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--method", choices=_METHODS)
     compare.add_argument("--json", action="store_true", help="print one JSON object")
     compare.add_argument("--save", metavar="FILE", help="also save the result, for bfbridge.load_result")
+    compare.add_argument("--by", metavar="COLUMN", help="compare separately for each level of this column")
+    report = on_spec("report", "Write one HTML page with the result, a cross-check and prior sensitivity.", _report)
+    report.add_argument("-o", "--output", metavar="FILE", required=True, help="the page to write")
+    report.add_argument("--backend", choices=("pymc", "numpyro"), help="use this backend alone")
+    report.add_argument(
+        "--method", choices=(*_METHODS, "savage-dickey"), nargs="+", dest="methods", help="cross-check by these methods"
+    )
     check = on_spec("check", "Run every backend and method, and say whether they agree.", _check)
     check.add_argument("--backend", choices=("pymc", "numpyro"), help="check this backend alone")
     check.add_argument(
@@ -68,7 +75,13 @@ def _strict(value: Any) -> Any:
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    result = bfbridge.compare(bfbridge.load(arguments.spec, arguments.data), **_options(arguments))
+    spec = bfbridge.load(arguments.spec, arguments.data)
+    if arguments.by is None:
+        result = bfbridge.compare(spec, **_options(arguments))
+    elif arguments.save:
+        raise ModelError("--save holds one comparison, and --by makes several. Use --json to keep them.")
+    else:
+        result = bfbridge.compare_groups(spec, arguments.by, **_options(arguments))
     print(json.dumps(_strict(result.to_dict()), indent=2) if arguments.json else result)
     if arguments.save:
         result.save(arguments.save)
@@ -79,6 +92,17 @@ def _check(arguments: argparse.Namespace) -> int:
     result = bfbridge.cross_check(bfbridge.load(arguments.spec, arguments.data), **_options(arguments))
     print(result)
     return DISAGREEMENT if not result.agrees else 0 if result.reliable else UNRELIABLE
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    spec = bfbridge.load(arguments.spec, arguments.data)
+    if Path(arguments.output).resolve() in [
+        Path(each).resolve() for each in (arguments.spec, spec.data.source) if each
+    ]:
+        raise ModelError(f"{arguments.output} is the spec or its data. Name another file, such as report.html.")
+    result = bfbridge.write_report(spec, arguments.output, **_options(arguments))
+    print(result, f"Wrote {arguments.output}.", sep="\n")
+    return DISAGREEMENT if not result.cross_check.agrees else 0 if result.reliable else UNRELIABLE
 
 
 def _new(arguments: argparse.Namespace) -> int:

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 Contender = tuple[Any, Mapping[str, Any] | None]  # a model, and the variables that are pinned in it
 
 
+class NothingToVary(ModelError):
+    """Neither model has the hyperparameter that was named."""
+
+
 def pair(alternative: Any, null: Any) -> dict[str, Contender]:
     """The null and then the alternative, by name, from what `bayes_factor` takes or a spec of two hypotheses."""
     if isinstance(alternative, Spec):

@@ -87,6 +87,12 @@ class Curve(Displayed):
             stated,
         )
 
+    def named(self, alternative: str, null: str) -> Self:
+        """The same curve, with other names for its models."""
+        names = (alternative, null)
+        evidences = tuple(replace(each, name=name) for each, name in zip(self.reference.evidences, names, strict=True))
+        return replace(self, reference=replace(self.reference, names=names, evidences=evidences))
+
     @property
     def trusted(self) -> np.ndarray:
         """True at each value whose diagnostics passed."""

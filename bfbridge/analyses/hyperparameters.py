@@ -2,11 +2,14 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from bfbridge import fitting, prior_mass
+from bfbridge.analyses.contenders import NothingToVary
 from bfbridge.analyses.curves import estimated
 from bfbridge.api import Options
 from bfbridge.backends.sources import Source, is_instance
@@ -20,12 +23,18 @@ from bfbridge.target.layout import run_at
 _USE_BUILD = "Pass build=, a function that makes the model from the value."
 # A backend reads other discrete variables' ranges once, from their parameters' present values.
 _FIXED_RANGE = ("Bernoulli", "Categorical", "Poisson", "NegativeBinomial", "Geometric")
+_OF_TERM = " (prior scale)"  # The term's own name is taken by its variable.
 _SCALES = {"Cauchy": "beta", "HalfCauchy": "beta", "Laplace": "b", "Logistic": "s"}
 
 
+def _overriding(distribution: Any, overrides: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    return distribution(*args, **{**kwargs, **overrides})
+
+
 def _with_shared_scale(model: Any, name: str) -> Any:
-    """A copy of a Bambi model in which the named term's prior scale is a shared variable of that name."""
+    """A copy of a Bambi model in which the named term's prior scale is a named shared variable."""
     import pytensor
+    from bambi.backend.utils import get_distribution_from_prior
 
     field = "_components" if "_components" in vars(model) else "components"
     for label, component in getattr(model, field).items():
@@ -40,31 +49,54 @@ def _with_shared_scale(model: Any, name: str) -> Any:
             if not isinstance(scale := getattr(prior, "args", {}).get(argument), np.ndarray | float | int):
                 raise ModelError(f"The prior of '{name}', {term.prior}, has no {argument} to vary. {_USE_BUILD}")
             # Of several scales, such as a factor's, the largest is varied and the rest keep in proportion.
-            prior.args[argument] = pytensor.shared(np.array(np.max(scale), float), name=name) * (scale / np.max(scale))
+            shared = {
+                argument: pytensor.shared(np.array(np.max(scale), float), name + _OF_TERM) * (scale / np.max(scale))
+            }
+            # Bambi would take a tensor among the arguments for a hyperprior, and reparameterise.
+            prior.dist = partial(_overriding, get_distribution_from_prior(prior), shared)
             term.prior.auto_scale = False
             model.build()
             return model
     return model
 
 
+def _input_name(source: Source, name: str) -> str:
+    return name + _OF_TERM if name + _OF_TERM in source.model.inputs else name
+
+
 def read(models: Sequence[Any], name: str, settings: Options) -> tuple[list[Source], float | None]:
     """Each model with `name` as an input if it has that name, and the value that they state for it."""
     sources, absences = {}, []
     for key, model in {id(model): model for model in models}.items():
-        if is_instance(model, "bambi", "Model"):
-            model = _with_shared_scale(model, name)
+        changed = _with_shared_scale(model, name) if is_instance(model, "bambi", "Model") else model
         try:
-            sources[key] = settings.read(model, [name])
+            sources[key] = settings.read(changed, [name if changed is model else name + _OF_TERM])
         except ModelError as error:
-            absences.append(error)
             sources[key] = settings.read(model)
+            absences.append(
+                f"'{name}' is not a term of '{sources[key].name}'." if is_instance(model, "bambi", "Model") else error
+            )
     if len(absences) == len(sources):
-        raise ModelError(f"No model has a hyperparameter to vary. {absences[-1]}")
-    stated = [source.model.inputs[name] for source in sources.values() if name in source.model.inputs]
+        raise NothingToVary(f"No model has a hyperparameter to vary. {absences[-1]}")
+    inputs = [source.model.inputs.get(_input_name(source, name)) for source in sources.values()]
+    stated = [value for value in inputs if value is not None]
     if any(np.ndim(value) for value in stated):
         raise ModelError(f"'{name}' is an array, and only a single number can be varied. {_USE_BUILD}")
     same = all(value == stated[0] for value in stated)
     return [sources[id(model)] for model in models], float(stated[0]) if same else None
+
+
+def _check_allowed(target: Target, moved: Target, rng: np.random.Generator) -> None:
+    """Refuse a value, such as a negative scale, that leaves a prior undefined."""
+    probes = rng.standard_normal((64, target.dim))
+    if np.isfinite(moved.densities(probes)[0]).any():
+        return
+    before, after = (each.pointwise(probes, rng) for each in (target, moved))
+    for name in moved.slices:
+        if np.isfinite(before[name]).all() and not np.isfinite(after[name].reshape(len(probes), -1)).all(1).any():
+            raise ModelError(
+                f"the prior of '{name}' is undefined at this value. Use values that its distribution allows."
+            )
 
 
 def _has_effect(target: Target, name: str) -> bool:
@@ -89,13 +121,20 @@ def evidences(
     """The evidence at each value. A model on which the value has no effect is estimated once."""
     rng, budget = np.random.default_rng(seed), settings.budget(polish=False)
     with budget.running("bfbridge, checking the priors", settings.progressbar):
-        target = fitting.unnormalised(source, pins)
-        varies = _has_effect(target, name)
-        if varies and source.model.inputs[name].dtype.kind != "f" and np.any(values % 1):
+        key = _input_name(source, name)
+        try:
+            target = fitting.unnormalised(source, pins)
+            varies = _has_effect(target, key)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise ModelError(
+                f"The model uses '{name}' as a plain number, in a branch, a shape or NumPy. {_USE_BUILD}"
+            ) from error
+        if varies and source.model.inputs[key].dtype.kind != "f" and np.any(values % 1):
             raise ModelError(f"'{name}' holds an integer, so it cannot take fractions. Write it with a decimal point.")
         stops = []
         for value in values if varies else values[:1]:
             with located(f"{name} = {value:g}"):
-                moved = target.with_inputs(**{name: value}) if varies else target
+                moved = target.with_inputs(**{key: value}) if varies else target
+                _check_allowed(target, moved, rng)
                 stops.append((source, prior_mass.normalised(moved, rng, budget, settings.shared_improper)))
     return estimated(stops, settings, int(rng.integers(2**62))) * (1 if varies else len(values))

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from bfbridge.analyses import contenders
-from bfbridge.analyses.contenders import Contender
+from bfbridge.analyses.contenders import Contender, NothingToVary
 from bfbridge.analyses.curves import Curve, estimated
 from bfbridge.api import Options, child_seeds, evidence_with, seed_of
 from bfbridge.errors import ModelError
 from bfbridge.results import Evidence
 from bfbridge.spec import Hypothesis, Spec
-from bfbridge.spec.messages import located
+from bfbridge.spec.messages import located, suggest
 from bfbridge.spec.statements import ancestors
 
 POINTS = 30
@@ -130,11 +130,16 @@ def sensitivity(
     if build:
         built = [build(value) for value in values.tolist()]
         pairs = [contenders.pair(*(each if isinstance(each, tuple) else (each, null))) for each in built]
+        if len({id(list(each.values())[-1][0]) for each in pairs}) < len(pairs):
+            raise ModelError("build= returned the same alternative twice. Make a new one for each value.")
     else:
         pairs = [contenders.pair(alternative, null)]
     models = [model for model, _ in pairs[0].values()]
     settings = contenders.settings_for(models, options)
     users = [model for model in models if _uses(model, name) and not build]
+    if not (build or users) and all(isinstance(model, Hypothesis) for model in models):
+        choices = [key for key in models[-1].spec.constants if any(_uses(model, key) for model in models)]
+        raise NothingToVary(f"Neither hypothesis uses '{name}'. {suggest(name, choices)}")
     if users:
         if name not in users[-1].spec.constants or not all(isinstance(model, Hypothesis) for model in models):
             raise ModelError(f"'{name}' must be a single number of a spec that gives both models. Pass build= instead.")

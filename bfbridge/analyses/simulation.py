@@ -1,7 +1,7 @@
 """Design analysis and a calibration check, from the Bayes factors of simulated data sets."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -98,7 +98,7 @@ class Simulation(Displayed):
     @cached_property
     def calibration_p_value(self) -> float | None:
         """None if `at` was given, since the data then do not come from the priors."""
-        rng = np.random.default_rng(self.random_seed)
+        rng = np.random.default_rng(self.random_seed).spawn(1)[0]  # The seed's own stream drew the truths.
         return None if self.at else calibration.p_value(self.probabilities[self._kept], self.truths[self._kept], rng)
 
     @property
@@ -213,9 +213,11 @@ def _resized(spec: Spec, name: str | None, size: int) -> Spec:
 
 def _designs(
     models: Any, sizes: Sequence[int] | Mapping[str, Sequence[int]] | None
-) -> dict[int | None, Mapping[str, Any]]:
+) -> Iterator[tuple[int | None, Any]]:
+    """Each size with its models, made only when they are needed: a function may resize the same ones in place."""
     if sizes is None and not callable(models):
-        return {None: models}
+        yield None, models
+        return
     name, values = next(iter(sizes.items())) if isinstance(sizes, Mapping) and len(sizes) == 1 else (None, sizes)
     if (wanted := np.atleast_1d(np.asarray(values))).dtype.kind not in "iu" or wanted.min() < 1:
         raise ModelError(f"sizes is {sizes!r}. Use whole numbers from 1 up, as in sizes=[20, 50].")
@@ -223,11 +225,10 @@ def _designs(
         raise ModelError(
             "These models have one size. Pass a function that takes a size and returns the dict of models."
         )
-    designs: dict[int | None, Mapping[str, Any]] = {}
     for size in np.unique(wanted).tolist():
         with located(f"size {size}"):
-            designs[size] = _resized(models, name, size) if isinstance(models, Spec) else models(size)
-    return designs
+            design = _resized(models, name, size) if isinstance(models, Spec) else models(size)
+        yield size, design
 
 
 def _scores(trials: Trials, datasets: Sequence[Data], seed: int, executor: Executor | None) -> list[list[Score]]:
@@ -296,16 +297,17 @@ def simulate(
     contenders.check_threshold(threshold)
     if not isinstance(datasets, int | np.integer) or datasets < 1:
         raise ModelError(f"datasets is {datasets!r}. Use a whole number from 1 up.")
-    designs, seed, at = _designs(models, sizes), seed_of(random_seed), dict(at or {})
-    first = next(iter(designs.values()))
-    if not all(isinstance(each, Mapping) and len(each) > 1 and list(each) == list(first) for each in designs.values()):
-        raise ModelError("simulate() needs a Spec, or a dict of at least two models with the same names at every size.")
-    prior = normalised_priors(
-        first.prior_probs if isinstance(first, Spec) and prior_probs is None else prior_probs, list(first)
-    )
+    seed, at = seed_of(random_seed), dict(at or {})
+    rng, described = np.random.default_rng(seed), dict[str, Evidence]()
     all_sizes, all_truths, scores = [], [], []
-    for (size, design), child in zip(designs.items(), child_seeds(seed, len(designs)), strict=True):
-        settings, rng = contenders.settings_for(design.values(), options | {"tol": tol}), np.random.default_rng(child)
+    for size, design in _designs(models, sizes):
+        if not isinstance(design, Mapping) or len(design) < 2 or list(design) != list(described or design):
+            raise ModelError(
+                "simulate() needs a Spec, or a dict of two or more models with the same names at every size."
+            )
+        stated = design.prior_probs if isinstance(design, Spec) and prior_probs is None else prior_probs
+        prior = normalised_priors(stated, list(design))
+        settings = contenders.settings_for(design.values(), options | {"tol": tol})
         closed = contenders.have_closed_forms([(model, None) for model in design.values()], settings)
         exact = (
             closed and not at and not settings.shared_improper and len({id(each.spec) for each in design.values()}) == 1
