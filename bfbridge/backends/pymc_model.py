@@ -28,7 +28,8 @@ def _is_discrete(rv: Variable) -> bool:
 
 
 def _slot(name: str, shape: tuple[int, ...], discrete: bool) -> Variable:
-    return pt.tensor(name, dtype="int64" if discrete else "float64", shape=shape)
+    # pt.tensor would try the name as a dtype, which fails on Bambi's "1|group".
+    return pt.TensorType("int64" if discrete else "float64", shape)(name)
 
 
 def _data(model: pm.Model, rv: Variable) -> np.ndarray:

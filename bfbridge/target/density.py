@@ -12,7 +12,7 @@ from scipy import special
 from bfbridge.errors import ModelError
 from bfbridge.fingerprint import Fingerprint
 from bfbridge.target import discrete
-from bfbridge.target.compiled import dependencies, to_device
+from bfbridge.target.compiled import dependencies, float64, to_device
 from bfbridge.target.layout import Arguments, Layout, run_at
 from bfbridge.target.model import Array, Model, Site, Values
 
@@ -249,7 +249,11 @@ class Target:
         if unread := tuple(name for name in values if name not in known and np.isnan(given.get(name, np.nan)).any()):
             drawn = self.model.draw(rng, count, self.arguments["inputs"], given, unread)
             values |= drawn or {name: np.full(values[name].shape, np.nan) for name in unread}
-        return values | layout.derived(self.device_arguments, self._floats(values)) if derived and values else values
+        if derived and not values:  # A point hypothesis has no rows to map over.
+            with float64():
+                points = self.model.derive({}, self.arguments["inputs"])
+            return {name: np.broadcast_to(point, (count, *point.shape)) for name, point in points.items()}
+        return values | layout.derived(self.device_arguments, self._floats(values)) if derived else values
 
     def unconstrain(self, values: Values, rng: np.random.Generator) -> np.ndarray:
         """Positions for named draws, NaN where one lies outside the support. Unneeded names may be absent."""
