@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from bfbridge.analyses.averaging import average, inclusion
     from bfbridge.analyses.comparison import Comparison, bayes_factor, compare
     from bfbridge.analyses.groups import compare_groups
+    from bfbridge.analyses.cross_check import CrossCheck, cross_check
+    from bfbridge.analyses.nesting.point_null import savage_dickey
+    from bfbridge.analyses.nesting.region_null import hypothesis
+    from bfbridge.analyses.nesting.table import savage_dickey_table
+    from bfbridge.analyses.occam import explain
     from bfbridge.analyses.saved import load_result
     from bfbridge.analyses.sensitivity import sensitivity
     from bfbridge.analyses.sequential import sequential
@@ -18,12 +23,18 @@ if TYPE_CHECKING:
     from bfbridge.errors import ModelError, NotApplicable
     from bfbridge.methods import AIS, SMC, Auto, Forward, Nested, PyMCSMC
     from bfbridge.report.document import write_report
+    from bfbridge.report.ordinates import plot_savage_dickey
     from bfbridge.report.plots import plot
     from bfbridge.results import BayesFactor, Evidence
     from bfbridge.spec import Hypothesis, Spec, load
 
 _HOMES = {
     "analyses.comparison": ("Comparison", "bayes_factor", "compare"),
+    "analyses.cross_check": ("CrossCheck", "cross_check"),
+    "analyses.nesting.point_null": ("savage_dickey",),
+    "analyses.nesting.region_null": ("hypothesis",),
+    "analyses.nesting.table": ("savage_dickey_table",),
+    "analyses.occam": ("explain",),
     "analyses.saved": ("load_result",),
     "analyses.averaging": ("average", "inclusion"),
     "analyses.groups": ("compare_groups",),
@@ -34,6 +45,7 @@ _HOMES = {
     "errors": ("ModelError", "NotApplicable"),
     "methods": ("AIS", "SMC", "Auto", "Forward", "Nested", "PyMCSMC"),
     "report.document": ("write_report",),
+    "report.ordinates": ("plot_savage_dickey",),
     "report.plots": ("plot",),
     "results": ("BayesFactor", "Evidence"),
     "spec": ("Hypothesis", "Spec", "load"),

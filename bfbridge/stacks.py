@@ -56,3 +56,15 @@ def smc_log_evidences(fit: Any, chains: int) -> np.ndarray:
     rows = fit["sample_stats"]["log_marginal_likelihood"].values.reshape(chains, -1)
     stages = [np.hstack(list(row)).astype(float) for row in rows]
     return np.array([row[~np.isnan(row)][-1] for row in stages])
+
+
+def mean_error(chains: np.ndarray) -> float:
+    """The standard error of the mean of an array of shape (chain, draw), allowing for autocorrelation."""
+    chains, scale = chains.astype(float), float(np.std(chains))
+    return scale and scale / float(np.sqrt(_arviz()[0].ess(chains / scale, method="mean")))
+
+
+def r_hat(chains: np.ndarray) -> float:
+    """For an array of shape (chain, draw). A single chain is compared with its own second half."""
+    chains = chains[:, : chains.shape[1] // 2 * 2].reshape(2, -1) if len(chains) == 1 else chains
+    return float(_arviz()[0].rhat(chains.astype(float))) if np.std(chains) > 0 else 1.0

@@ -1,0 +1,1 @@
+"""Bayes factors for hypotheses that are nested in one fitted model: a point, an interval or an order."""
