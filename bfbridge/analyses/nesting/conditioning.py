@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bfbridge import prior_mass
-from bfbridge.analyses.nesting import pivots
+from bfbridge.analyses.nesting import pivots, smoothing
 from bfbridge.analyses.nesting.joint import Joint, including, prior_of
 from bfbridge.analyses.nesting.quantities import Point
 from bfbridge.errors import ModelError
@@ -125,8 +125,11 @@ def _pinned(joint: Joint, pins: dict[str, np.ndarray], null: Point) -> Condition
     for term in (term for term in full.layout.prior_terms if term not in joint.sites and term not in present):
         _refuse_ruled_out(joint, term, pins, null)
     if tilting:
-        target = Target.of(_with_pinned_density(full.model, tilting), pins)
-        _refuse_infinite(joint, prior_mass.part(target, [_PINNED]), null)
+        tilted = _with_pinned_density(full.model, tilting)
+        target = Target.of(tilted, pins)
+        # The free elements of a fixed variable integrate to one, and would hide a scale's pull toward zero.
+        whole = {name: np.where(np.isnan(pin), np.nanmean(pin), pin) for name, pin in tilting.items()}
+        _refuse_infinite(joint, prior_mass.part(Target.of(tilted, pins | whole), [_PINNED]), null)
     target = prior_mass.normalised(target, joint.rng, joint.budget, joint.improper)
     known = all(
         name in tilting or full.reads[name] <= {p for p in pins if not np.isnan(pins[p]).any()} for name in pins
@@ -172,6 +175,10 @@ def condition(joint: Joint, null: Point) -> Conditioned:
     chosen = pivots.choose(joint, prior, rest)
     surface = pivots.solved(joint, prior, rest, chosen)
     _refuse_infinite(joint, surface, null)
+    if any(target.reads[name] for name in names):  # Down a funnel no one coordinate shows it, but draws do.
+        first = joint.values(prior, rest.quantities, joint.prior_positions(prior, 20_000))[None, :, :1]
+        if smoothing.density(first, rest.value[:1]).kind == "pile up":
+            raise _no_limit(null, "infinite")
     joint.budget.stage("measuring the prior density")
     ordinate = joint.integrate(surface)
     if ordinate.log_value == -np.inf:

@@ -58,6 +58,8 @@ def _picture(given: Joint | Draws, null: Point, log_prior: float | None, log_bf1
             prior = curves.from_draws(given.prior_draws(null.quantities, _DRAWS_FOR_A_CURVE))
         else:
             prior = curves.from_density(points, exact)
+        if log_prior is None:  # The ratio did not need it, so the picture reads it from the curve.
+            log_prior = float(np.log(np.interp(null.value[0], prior["x"], prior["density"])))
         found["curves"] = {"prior": prior, "posterior": curves.from_draws(posterior), "span": points[[0, -1]].tolist()}
     if log_prior is not None:
         found |= {"log_prior_ordinate": log_prior, "log_posterior_ordinate": log_prior - log_bf10}

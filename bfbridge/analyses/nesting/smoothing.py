@@ -14,7 +14,7 @@ _FEWEST_BEYOND = 5
 _NEAREST = 60
 _WIDEST = 6.0  # of the kernel's radius, in standard deviations
 _CONFIDENCE = 0.999  # of a bound
-_AGREEMENT = 2.0  # standard errors
+_AGREEMENT = 2.7  # standard errors
 _LARGEST_ERROR = 0.5
 
 
@@ -93,7 +93,7 @@ def _local_fit(z: np.ndarray, grid: np.ndarray, cell: float) -> tuple[float, np.
 
 
 def _smoothed(x: np.ndarray, whitening: np.ndarray, leading: tuple[int, ...]) -> Measured:
-    """Widen the kernel for as long as the fit agrees with the narrower ones (Lepski's rule)."""
+    """Take the widest kernel whose fit agrees with those of the narrower ones (Lepski's rule)."""
     count, size = x.shape
     z, cube = x @ whitening, stats.qmc.Sobol(size, scramble=False).random_base2(8 + 2 * size)
     grid = 2 * cube + 1 / len(cube) - 1
@@ -108,15 +108,19 @@ def _smoothed(x: np.ndarray, whitening: np.ndarray, leading: tuple[int, ...]) ->
             z / radius, grid[((places >= low) & (places <= high)).all(1)], 2**size / len(cube)
         )
         value -= size * np.log(radius)
-        noise = np.sqrt(_inflation(influence.reshape(leading)) / count)
         fits.append((value, influence))
-        if len(fits) > 3 and any(
-            abs(value - other) > (_AGREEMENT + 0.4 * age) * noise * np.std(influence - theirs)
-            for age, (other, theirs) in enumerate(fits[-2::-1])
-        ):
-            fits = fits[:-2]  # The last to agree is already biased by about its own error.
-            break
-    (value, influence), (narrower, theirs) = fits[-1], fits[max(len(fits) - 2, 0)]
+    noise = np.sqrt(_inflation(fits[len(fits) // 2][1].reshape(leading)) / count)
+
+    def agrees(index: int) -> bool:
+        value, influence = fits[index]
+        return all(
+            abs(value - other) < (_AGREEMENT + 0.3 * steps) * noise * np.std(influence - theirs)
+            for steps, (other, theirs) in enumerate(fits[:index][::-1])
+        )
+
+    chosen = next(index for index in reversed(range(len(fits))) if agrees(index))
+    chosen -= 0 < chosen < len(fits) - 1  # The last to agree is already biased by about its own error.
+    (value, influence), (narrower, theirs) = fits[chosen], fits[max(chosen - 1, 0)]
     # What smoothing may still hide is judged from the next narrower fit.
     error = np.hypot(stacks.mean_error(theirs.reshape(leading)), value - narrower)
     return Measured(value + float(np.linalg.slogdet(whitening)[1]), float(error))
