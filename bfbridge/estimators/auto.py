@@ -54,7 +54,13 @@ class _Run:
     def __init__(self, target: Target, rng: np.random.Generator, budget: Budget, count: int) -> None:
         self.target, self.rng, self.budget, self.count = target, rng, budget, count
         self.explorer = Explorer(target, rng, budget)
-        self.fitter = Fitter(self._evaluate, list(target.slices.values()), not len(target.stepped), rng)
+        self.fitter = Fitter(
+            self._evaluate,
+            list(target.slices.values()),
+            [target.sites[name].support != "real" or bool(target.sites[name].integers) for name in target.slices],
+            not len(target.stepped),
+            rng,
+        )
         self.pool_size = int(
             np.clip(min(2 / target.seconds, 1024 if target.dim > 200 else 2048), 256 + 4 * min(target.dim, 64), 2048)
         )
@@ -87,7 +93,10 @@ class _Run:
 
     def _pilot(self, reference: Reference) -> Pilot | None:
         count = max(self.pool_size // 8 * 4, (32 + 4 * min(self.target.dim, 24)) * len(reference.components))
-        return annealing.pilot(FromReference(self.target, reference, self.budget), count, 2, self.rng)
+        path = FromReference(self.target, reference, self.budget)
+        if reference.gradients:
+            return annealing.pilot(path, int(np.clip(0.3 / path.seconds, 384, 2 * count)), 1, self.rng)
+        return annealing.pilot(path, count, 2, self.rng)
 
     def _refine(self, pool: Pool) -> tuple[Reference, Pilot] | None:
         """Fit a reference, get better draws by way of it, and fit again for as long as that gains much."""
@@ -96,10 +105,12 @@ class _Run:
         if (tuned := self._pilot(reference)) is None:
             return None
         for _ in range(_MAX_REFITS):
-            held = tuned.pool.rows(tuned.pool.held_out)
+            held = tuned.pool.rows(np.flatnonzero(tuned.pool.held_out)[:: 1 + 2 * bool(reference.gradients)])
             log_reference = reference.log_density(held.x)
             log_weights = held.log_density - log_reference - tuned.log_evidence
-            if (tuned.efficiency > 0.6 and log_weights.max() < 2.5) or self.budget.out_of_time(0.6):
+            if (
+                tuned.efficiency > (0.4 if reference.gradients else 0.6) and log_weights.max() < 2.5
+            ) or self.budget.out_of_time(0.6):
                 break
             refitted = self.fitter.fit(tuned.pool)
             gain = np.mean(refitted.log_density(held.x) - log_reference)
@@ -199,6 +210,8 @@ class _Run:
         # weights are then too large for the forward trips ever to have met.
         beyond = np.where(backward > forward.max(), np.minimum(np.exp(backward - value) / len(forward), 1), 0)
         missed = float(np.average(beyond, weights=np.exp(backward_shares - backward_shares.max())))
+        # At a wall, evenly spread points can fall the same way in every replicate.
+        walled = not np.isfinite(forward).all() or len(self.target.stepped)
         problems = []
         if (shape > 0.7 and heaviest > 0.002) or effective_size(forward) < 100:
             problems.append(f"A few draws carry the estimate (Pareto k = {shape:.2f}).")
@@ -207,7 +220,7 @@ class _Run:
         explored = self.explorer.log_evidence
         if explored is not None and explored - value > 4 + len(self.explorer.stages) / np.sqrt(self.count):
             problems.append(f"Tempering from the prior gave a much higher value, {explored:.1f}.")
-        error = float(np.sqrt(error**2 + missed**2 + (heaviest**2 if shape > 0.5 else 0)))
+        error = float(np.sqrt(error**2 + missed**2 + (heaviest**2 if shape > 0.5 or walled else 0)))
         if problems:  # The backward trips bound the evidence from above, as the forward ones do from below.
             error = max(
                 error,

@@ -212,6 +212,10 @@ class Marginal:
                 break
         return layer
 
+    @classmethod
+    def tails(cls, heaviness: Matrix) -> "Marginal":
+        return cls(0 * heaviness, np.ones(len(heaviness)), 0 * heaviness, heaviness, heaviness)
+
     def guarded(self, least: Matrix) -> "Marginal":
         """With tails at least this heavy, which bounds the importance weights."""
         return replace(self, left=self.left + least, right=self.right + least)

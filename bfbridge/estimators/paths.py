@@ -55,10 +55,12 @@ class Path:
 
     @property
     def seconds(self) -> float:
-        return self.target.seconds + 1.5 * self.target.dim * self.frame.seconds
+        return self.target.seconds * (1 + self.frame.gradients) + 1.5 * self.target.dim * self.frame.seconds
 
     def _charge(self, count: int, share: float = 1.0) -> None:
-        self.budget.spend(_CALL_SECONDS + share * count * self.seconds, count)
+        self.budget.spend(
+            _CALL_SECONDS + share * count * (self.seconds - self.target.seconds * self.frame.gradients), count
+        )
 
     def at(self, z: Matrix, component: Matrix, beta: float) -> Particles:
         raise NotImplementedError
@@ -153,7 +155,7 @@ def move(
         return (np.nan_to_num(at.force, copy=False) * (scale / 2 * angle)).clip(-3, 3)
 
     proposal, push = particles, kick(particles)
-    for _ in range(leapfrog_steps(step, most_steps)):
+    for _ in range(1 if path.frame.gradients else leapfrog_steps(step, most_steps)):
         momentum = momentum + push
         z, momentum = cos * proposal.z + sin * momentum, cos * momentum - sin * proposal.z
         proposal = path.at(z, particles.component, beta)

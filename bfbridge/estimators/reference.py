@@ -10,9 +10,11 @@ import numpy as np
 from bfbridge.estimators.clusters import partition
 from bfbridge.estimators.conditional import Conditional
 from bfbridge.estimators.estimate import log_sum
+from bfbridge.estimators.laplace import Laplace, OnColumns
 from bfbridge.estimators.layers import Affine, Evaluate, Layer, Marginal, Matrix, Pull, Transport, log_normal
-from bfbridge.estimators.structure import MAX_DENSE, Structure
+from bfbridge.estimators.structure import MAX_DENSE, Structure, natural_unit
 
+_MAX_LAPLACE = 600
 _GOOD_ENOUGH = 0.15  # variance of the held-out log weights
 
 
@@ -45,16 +47,25 @@ class Reference:
     components: tuple[Transport, ...]
     log_shares: Matrix
 
-    @property
+    @cached_property
+    def _layers(self) -> list[Layer]:
+        return [layer for component in self.components for layer in component.layers]
+
+    @cached_property
+    def gradients(self) -> int:
+        """How many of the model's gradients one draw takes."""
+        return sum(len(layer.locals) + 4 for layer in self._layers if isinstance(layer, Laplace))
+
+    @cached_property
     def seconds(self) -> float:
-        """The rough cost of one coordinate of one draw."""
-        layers = [layer for component in self.components for layer in component.layers]
-        dense = sum(
-            len(getattr(layer, name, None) if getattr(layer, name, None) is not None else ())
-            for layer in layers
-            for name in ("mix", "basis")
+        """The rough cost of one coordinate of one draw, apart from those gradients."""
+        matrices = [getattr(layer, name, None) for layer in self._layers for name in ("mix", "basis")]
+        dense = sum(len(matrix) for matrix in matrices if matrix is not None)
+        return 1e-9 * (
+            sum(5 if isinstance(layer, Affine) else 50 for layer in self._layers)
+            + 0.1 * dense
+            + 20 * (1 + self.gradients)
         )
-        return 1e-9 * (sum(5 if isinstance(layer, Affine) else 50 for layer in layers) + 0.1 * dense + 20)
 
     def pick(self, uniforms: Matrix) -> Matrix:
         return np.searchsorted(np.cumsum(np.exp(self.log_shares))[:-1], uniforms)
@@ -130,9 +141,13 @@ class _Stack:
         except np.linalg.LinAlgError:
             return self
         z, log_det = layer.inverse(self.z)
-        score = None if self.score is None else layer.forward(z)[2](self.score)
+        back, _, pull = layer.forward(z)
+        score = None if self.score is None else pull(self.score)
         grown = _Stack(self.pool, (*self.layers, layer), z, score, self.log_det + log_det)
-        usable = np.isfinite(z).all() and (score is None or np.isfinite(score).all())
+        # A fit that has run away loses the draws to rounding, and then appears to explain them perfectly.
+        usable = (np.abs(back - self.z) <= 1e-6 * self.z.std(0) + 1e-10 * np.abs(self.z)).all() and (
+            score is None or np.isfinite(score).all()
+        )
         return grown if usable and (needed or grown.merit > self.merit + 0.002) else self
 
     def transport(self) -> Transport:
@@ -145,7 +160,7 @@ class _Stack:
         last = self.layers[-1]
         if isinstance(last, Marginal):
             return Transport((*self.layers[:-1], last.guarded(least)))
-        return Transport((*self.layers, Marginal(np.zeros(dim), np.ones(dim), np.zeros(dim), least, least)))
+        return Transport((*self.layers, Marginal.tails(least)))
 
 
 @dataclass(frozen=True)
@@ -154,6 +169,7 @@ class Fitter:
 
     evaluate: Evaluate
     blocks: Sequence[slice]  # the coordinates of each variable
+    bounded: Sequence[bool]  # whether each variable's support is
     smooth: bool
     rng: np.random.Generator
 
@@ -174,20 +190,17 @@ class Fitter:
             yield stack.then(Marginal.fit) if count >= 48 else stack
 
         def hierarchical(found: Structure) -> Iterator[_Stack]:
-            coupled = dense and (dim <= 40 or found.coupled)
-            if coupled and found.coupled and dim - len(found.drivers) > 1:
-                stack = start.then(lambda *_: found.conditional(rotated=True), needed=True).then(
-                    Affine.fit, found.drivers, needed=True
-                )
-                yield stack.then(Affine.fit, dense).then(Marginal.fit)
-            stack = start.then(lambda *_: found.conditional(rotated=False), needed=True).then(
-                Affine.fit, found.globals, needed=True
-            )
-            yield (stack.then(Affine.fit, dense) if coupled else stack).then(Marginal.fit)
+            mixes = dense if dim <= 40 or found.coupled else None
+            for rotated in [True, False] if found.coupled else [False, True]:
+                if not rotated or (mixes and dim - len(found.drivers) > 1):
+                    stack = start.then(lambda _, __, rotated: found.conditional(rotated), rotated, needed=True)
+                    if stack.layers:
+                        stack = stack.then(Affine.fit, found.drivers if rotated else found.globals, needed=True)
+                        yield (stack.then(Affine.fit, mixes) if mixes else stack).then(Marginal.fit)
 
         if found and dim > 12 and found.is_hierarchy:
             yield from hierarchical(found)
-            yield from flat() if dim <= 100 else ()
+            yield from flat()
         else:
             yield from flat()
             yield from hierarchical(found) if found else ()
@@ -230,15 +243,40 @@ class Fitter:
         modes = self.modes(pool)
         best = self._mixture(pool, modes, thorough=True)
         # Small pieces fit their own draws too well, and they have thin tails, so more of them must gain clearly.
-        if len(modes) > 1 and np.var(log_weights(best)) > 2:
+        misfit, dim = np.var(log_weights(best)), pool.x.shape[1]
+        if len(modes) > 1 and misfit > 2:
             whole = self._mixture(pool, [np.arange(len(pool.x))], thorough=True)
             best = whole if np.mean(log_weights(whole) - log_weights(best)) < 0.1 else best
-        dim = pool.x.shape[1]
-        if (
-            dim <= 40
-            and np.var(log_weights(best)) > 0.3 * dim
-            and len(pieces := self.modes(pool, gaps_only=False)) > len(modes)
-        ):
+        if misfit > min(0.6, 0.08 * dim) + 0.002 * dim and 2 < dim <= _MAX_LAPLACE and len(best.components) <= 4:
+            clusters = modes if len(best.components) > 1 else [np.arange(len(pool.x))]
+            parts = [self._laplace(pool.rows(rows)) for rows in clusters]
+            if all(parts):
+                exact, few = (
+                    Reference(tuple(filter(None, parts)), best.log_shares),
+                    slice(None, None, -(-len(held.x) // 96)),
+                )
+                theirs, ours = log_weights(best)[few], held.log_density[few] - exact.log_density(held.x[few])
+                if np.var(ours) < min(0.7 * misfit, 4) and np.mean(ours - theirs) < 0.2:
+                    return exact
+        if dim <= 40 and misfit > 0.3 * dim and len(pieces := self.modes(pool, gaps_only=False)) > len(modes):
             pieced = self._mixture(pool, pieces, thorough=dim <= 4)
             best = pieced if np.mean(log_weights(best) - log_weights(pieced)) > 0.1 * dim else best
         return best
+
+    def _laplace(self, pool: Pool) -> Transport | None:
+        train = pool.rows(~pool.held_out)
+        if len(train.x) < 96 or not len(scales := self.structure(train.x, train.score).scales(self.bounded)):
+            return None
+        drawn, layer = (
+            train.x[:, scales],
+            Laplace.fit(train.x, self.evaluate, scales, natural_unit(train.x, train.score)),
+        )
+        shapes = Marginal.fit(drawn, None)
+        ties = Affine.fit(shapes.inverse(drawn)[0], None)
+        # The draws seldom show the far end of a scale's tail, so the guard on it is a strong one.
+        marginal = OnColumns(
+            Transport((shapes.guarded(np.full(len(scales), np.sqrt(0.06 / len(scales)))), ties)), scales
+        )
+        dim = pool.x.shape[1]
+        tails = np.full(dim, np.sqrt(0.02 / dim))
+        return Transport((layer, marginal, Marginal.tails(tails)))

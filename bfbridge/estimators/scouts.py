@@ -6,9 +6,10 @@ basins instead.
 
 import numpy as np
 
+from bfbridge.estimators.laplace import curvatures
 from bfbridge.estimators.layers import Affine, Evaluate, Matrix
 from bfbridge.estimators.reference import Pool, Reference
-from bfbridge.estimators.structure import MAX_DENSE, curvature, natural_unit
+from bfbridge.estimators.structure import MAX_DENSE, natural_unit
 
 _CLIMB_STEPS = 40
 _NEGLIGIBLE = 9.0  # nats below the evidence
@@ -45,16 +46,18 @@ def new_modes(
     """Draws around each of the points that the reference misses and whose Laplace approximation has mass."""
     dim = points.shape[1]
     height = evaluate(points)[0]
-    usual = np.quantile(pool.log_density - reference.log_density(pool.x), 0.99)
-    missed = height - reference.log_density(points) > max(usual + 2, log_evidence + 4)
-    missed &= height > np.quantile(pool.log_density, 0.05) - 30 - 3 * dim
+    usual = pool.rows(np.flatnonzero(pool.held_out)[:256])
+    bar = max(np.quantile(usual.log_density - reference.log_density(usual.x), 0.99) + 2, log_evidence + 4)
+    missed = (height > np.quantile(pool.log_density, 0.05) - 30 - 3 * dim) & (
+        height - reference.log_density(points) > bar
+    )
     waiting = [row for row in np.argsort(-height) if missed[row]]
     unit = natural_unit(pool.x, pool.score)
     found: list[Pool] = []
     failures = 0
     while waiting and dim <= MAX_DENSE and len(found) < 64 and failures < max(2, 200 // dim):
         row = waiting.pop(0)
-        values, vectors = np.linalg.eigh(curvature(evaluate, points[row], unit, np.arange(dim)))
+        values, vectors = np.linalg.eigh(curvatures(evaluate, points[[row]], unit, np.arange(dim))[0])
         widths = 1 / np.sqrt(np.abs(values) + 1e-6)
         distances = np.square((points[waiting] - points[row]) / unit @ vectors / widths).sum(1)
         waiting = [other for other, distance in zip(waiting, distances, strict=True) if distance > 9 + 3 * dim]

@@ -8,20 +8,13 @@ import numpy as np
 from scipy import linalg
 
 from bfbridge.estimators.conditional import Conditional, Paired
+from bfbridge.estimators.laplace import curvatures
 from bfbridge.estimators.layers import Evaluate, Matrix, matrix_power
 
 MAX_DENSE = 1500
 _MAX_DRIVERS = 6
 _MAX_GLOBALS = 24
-
-
-def curvature(evaluate: Evaluate, point: Matrix, unit: Matrix, columns: Matrix) -> Matrix:
-    """Minus the Hessian over the given columns, in the given units, by differences of the score."""
-    points = np.tile(point, (len(columns) + 1, 1))
-    points[np.arange(len(columns)), columns] += 1e-3 * unit[columns]
-    scores = evaluate(points)[1][:, columns] * unit[columns]
-    hessian = (scores[-1] - scores[:-1]) * 1e3
-    return (hessian + hessian.T) / 2
+_MAX_SCALES = 40
 
 
 def natural_unit(x: Matrix, score: Matrix) -> Matrix:
@@ -39,13 +32,36 @@ class Structure:
     score: Matrix
     rng: np.random.Generator
 
-    @cached_property
-    def _strength(self) -> Matrix:
-        """How much the curvature depends on each coordinate, from second differences of the score."""
+    def _bending(self, moved: Matrix | float) -> Matrix:
+        """How much the curvature along the moved coordinates depends on each one, from second differences of the score."""
         at, one, other = self.rng.integers(len(self.x), size=(3, 32))
-        step = 0.05 * (self.x[one] - self.x[other])
+        step = 0.05 * (self.x[one] - self.x[other]) * moved
         ahead, behind = np.split(self.evaluate(np.vstack([self.x[at] + step, self.x[at] - step]))[1], 2)
         return np.median(np.abs(ahead + behind - 2 * self.score[at]), axis=0) * self.x.std(0)
+
+    @cached_property
+    def _strength(self) -> Matrix:
+        return self._bending(1.0)
+
+    def scales(self, bounded: Sequence[bool]) -> Matrix:
+        """Few coordinates that leave the rest nearly normal: small bounded variables, and any others that bend it."""
+        free, blocks = (
+            np.ones(self.x.shape[1], bool),
+            sorted(zip(self.blocks, bounded, strict=True), key=lambda each: each[0].stop - each[0].start),
+        )
+
+        def fits(block: slice) -> bool:
+            return 0 < free[block].sum() <= min(_MAX_SCALES - (~free).sum(), free.sum() - 1)
+
+        for block, is_bounded in blocks:
+            free[block] &= not (is_bounded and fits(block))
+        while candidates := [block for block, _ in blocks if fits(block)]:
+            bending = self._bending(free) * free
+            top = max(candidates, key=lambda block: bending[block].mean())
+            if bending[top].mean() < 0.004 or 3 * bending[top].mean() < bending.max() or free[top].sum() > 12:
+                break
+            free[top] = False
+        return np.flatnonzero(~free)
 
     @cached_property
     def _small(self) -> Matrix:
@@ -91,10 +107,7 @@ class Structure:
             : int(np.clip(1200 // dim, 2, 8))
         ]
         shift = np.eye(1, dim, self.drivers[0])[0] * x.std(0) / 2
-        low, high = (
-            np.mean([curvature(self.evaluate, x[row] + sign * shift, unit, others) for row in central], axis=0)
-            for sign in (-1, 1)
-        )
+        low, high = (curvatures(self.evaluate, x[central] + sign * shift, unit, others).mean(0) for sign in (-1, 1))
         return linalg.eigh(high - low, matrix_power(high + low, 1.0)[0] / 2)[1].T * unit[others]
 
     def pairs(self) -> list[tuple[Matrix, Matrix]]:
