@@ -77,7 +77,7 @@ def _strict(value: Any) -> Any:
 def _compare(arguments: argparse.Namespace) -> int:
     spec = bfbridge.load(arguments.spec, arguments.data)
     if arguments.by is None:
-        result = bfbridge.compare(spec, **_options(arguments))
+        result: Any = bfbridge.compare(spec, **_options(arguments))
     elif arguments.save:
         raise ModelError("--save holds one comparison, and --by makes several. Use --json to keep them.")
     else:

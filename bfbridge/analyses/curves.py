@@ -15,27 +15,36 @@ from bfbridge.spec.messages import listing, located
 
 if TYPE_CHECKING:
     from bfbridge.backends.sources import Source
+    from bfbridge.estimators.estimate import Estimate
     from bfbridge.target import Target
 
 _ROWS_SHOWN = 10
+Stops = Sequence[tuple["Source", "Target"]]
 
 
-def estimated(stops: Sequence[tuple["Source", "Target"]], settings: Options, seed: int) -> list[Evidence]:
-    """The evidence of each prepared Target, with neighbours sharing draws where they can."""
+def estimates(stops: Stops, settings: Options, rng: np.random.Generator) -> list["Estimate"]:
+    """The integral of each Target, with neighbours sharing draws where they can."""
     from bfbridge import fitting
     from bfbridge.analyses import reweighting
     from bfbridge.methods import resolve
 
-    method, rng = resolve(settings.method), np.random.default_rng(seed)
+    method = resolve(settings.method)
 
-    def estimate(index: int) -> Any:
+    def estimate(index: int) -> "Estimate":
         budget = settings.budget(polish=False)
         with budget.running(f"bfbridge, point {index + 1} of {len(stops)}", settings.progressbar):
             return fitting.estimate(*stops[index], method, rng, budget)
 
     with settings.budget().running("", progressbar=False):
-        found = reweighting.along([target for _, target in stops], estimate, settings.tol, rng)
-    fits = (fitting.Fit(*stop, each, seed) for stop, each in zip(stops, found, strict=True))
+        return reweighting.along([target for _, target in stops], estimate, settings.tol, rng)
+
+
+def estimated(stops: Stops, settings: Options, seed: int) -> list[Evidence]:
+    """The Evidence of each prepared Target."""
+    from bfbridge.fitting import Fit
+
+    found = estimates(stops, settings, np.random.default_rng(seed))
+    fits = (Fit(*stop, each, seed) for stop, each in zip(stops, found, strict=True))
     return [describe(fit, settings.method_name) for fit in fits]
 
 

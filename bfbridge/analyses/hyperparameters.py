@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -10,10 +11,11 @@ import numpy as np
 
 from bfbridge import fitting, prior_mass
 from bfbridge.analyses.contenders import NothingToVary
-from bfbridge.analyses.curves import estimated
+from bfbridge.analyses.curves import estimated, estimates
 from bfbridge.api import Options
 from bfbridge.backends.sources import Source, is_instance
 from bfbridge.errors import ModelError
+from bfbridge.estimators.estimate import Estimate
 from bfbridge.results import Evidence
 from bfbridge.spec.messages import located
 from bfbridge.target import Target
@@ -131,10 +133,21 @@ def evidences(
             ) from error
         if varies and source.model.inputs[key].dtype.kind != "f" and np.any(values % 1):
             raise ModelError(f"'{name}' holds an integer, so it cannot take fractions. Write it with a decimal point.")
-        stops = []
-        for value in values if varies else values[:1]:
+        settings_of_mass = replace(settings, method="auto", tol=settings.tol / 2)
+        inputs = [{key: value} for value in values] if varies else [{}]
+        for value, each in zip(values, inputs, strict=False):
             with located(f"{name} = {value:g}"):
-                moved = target.with_inputs(**{key: value}) if varies else target
-                _check_allowed(target, moved, rng)
-                stops.append((source, prior_mass.normalised(moved, rng, budget, settings.shared_improper)))
+                _check_allowed(target, target.with_inputs(**each), rng)
+
+        @cache
+        def masses(terms: tuple[str, ...]) -> list[Estimate]:
+            prior = prior_mass.part(target, terms)
+            return estimates([(source, prior.with_inputs(**each)) for each in inputs], settings_of_mass, rng)
+
+        def stop(index: int) -> tuple[Source, Target]:
+            with located(f"{name} = {values[index]:g}"):
+                moved, improper = target.with_inputs(**inputs[index]), settings.shared_improper
+                return source, prior_mass.normalised(moved, rng, budget, improper, lambda terms: masses(terms)[index])
+
+        stops = [stop(index) for index in range(len(inputs))]
     return estimated(stops, settings, int(rng.integers(2**62))) * (1 if varies else len(values))

@@ -1,10 +1,11 @@
 """The evidences of a run of similar Targets: a few are estimated, and those between reuse their draws."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from bfbridge.estimators.estimate import REPLICATES, Estimate, combine, effective_size, log_mean
+from bfbridge.estimators.estimate import REPLICATES, Estimate, combine, effective_size, log_mean, shares
 from bfbridge.stacks import pareto_k
 from bfbridge.target import Target
 
@@ -23,15 +24,25 @@ def _replicates(log_weights: np.ndarray) -> np.ndarray:
     return log_mean(log_weights.reshape(REPLICATES, -1), axis=1)
 
 
+def _full_error(spread: float, heaviest: float, target: Target) -> float:
+    """Replicates can agree by chance on which side of an edge a draw falls, so the heaviest draw's share counts too."""
+    return float(np.linalg.norm([spread, heaviest, target.log_prior_mass_error]))
+
+
 class _Anchor:
     """An estimated Target, with fresh weighted draws of its posterior."""
 
-    def __init__(self, target: Target, estimate: Estimate, rng: np.random.Generator) -> None:
+    def __init__(self, target: Target, estimate: Estimate, tol: float, rng: np.random.Generator) -> None:
         assert estimate.weighted_draws
         self.target, self.estimate = target, estimate
         wanted = max(estimate.diagnostics["draws"], min(_SECONDS_FOR_A_POINT / target.seconds, 4096))
         each = 2 ** int(np.log2(max(min(wanted, _MOST_ELEMENTS / target.dim) / REPLICATES, 64)))
         log_weights, self.x = estimate.weighted_draws(rng, each)
+        if len(log_weights) > estimate.diagnostics["draws"]:
+            # These are more, and unlike the first they were not stopped for having a small spread.
+            value, spread = combine(_replicates(log_weights))
+            if (error := _full_error(spread, shares(log_weights).max(), target)) <= tol:
+                self.estimate = replace(estimate, log_value=value, error=error)
         self.log_joint = _log_joint(target, self.x)
         # Adding another Target's log density to these gives its log weights.
         self.log_base = np.where(self.log_joint > -np.inf, log_weights - self.log_joint, -np.inf)
@@ -73,7 +84,7 @@ class _Bridge:
         heaviest = float(np.exp(log_shares.max()))
         if heaviest > 0.002 and pareto_k(log_shares) > 0.7:
             return None
-        error = float(np.linalg.norm([error, heaviest, target.log_prior_mass_error]))
+        error = _full_error(error, heaviest, target)
         diagnostics = {"reweighted": True, "effective_draws": effective}
         return Estimate(value, error, target.problems, diagnostics) if error <= tol else None
 
@@ -86,7 +97,11 @@ def along(
 
     def anchor(index: int) -> _Anchor | None:
         each = found[index] = estimate(index)
-        return _Anchor(targets[index], each, rng) if each.weighted_draws and not each.problems else None
+        if not each.weighted_draws or each.problems:
+            return None
+        made = _Anchor(targets[index], each, tol, rng)
+        found[index] = made.estimate
+        return made
 
     def fill(left: _Anchor | None, between: Sequence[int], right: _Anchor | None) -> None:
         alike = left and right and all(targets[i].slices == left.target.slices == right.target.slices for i in between)

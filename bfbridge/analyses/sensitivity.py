@@ -51,10 +51,11 @@ class Sensitivity(Curve):
         places = {"lowest": int(self.log_bf10.argmin()), "highest": int(self.log_bf10.argmax())}
         if self.stated is not None:
             places = {"as stated": self.values.tolist().index(self.stated)} | places
+        places = {label: index for label, index in places.items() if self.trusted[index]}
         values = (
             f"{self._value_text(i)} at {self.name} = {self.values[i]:.4g} ({label})" for label, i in places.items()
         )
-        return [f"BF10 is {', '.join(values)}."] + [
+        return [f"BF10 is {', '.join(values)}."] * bool(places) + [
             f"For {self.name} {f'from {low:.4g} to' if low < high else '='} {high:.4g}, {text}."
             for low, high, text in self.conclusions
         ]

@@ -72,7 +72,7 @@ class Simulation(Displayed):
         """For each size and true hypothesis, the chances of compelling and misleading evidence, with their errors."""
         import pandas as pd
 
-        rows = {}
+        rows: dict[Any, dict[str, float]] = {}
         for key, own in self.datasets[self._kept].groupby(["size", "truth"], observed=True):
             rows[key] = {"datasets": len(own)}
             for name, sign in (("compelling", 1), ("misleading", -1)):

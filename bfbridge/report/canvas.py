@@ -16,6 +16,7 @@ BLUE, RED, GREY = "#0072B2", "#D55E00", "#555555"
 _COLOURS = (BLUE, RED, "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = "os^Dv<>P"
 FAILED: dict[str, Any] = {"color": RED, "marker": "x", "markersize": 8, "markeredgewidth": 2, "linestyle": "none"}
+HOLLOW: dict[str, Any] = {"linestyle": "--", "markerfacecolor": "white"}
 GUIDE: dict[str, Any] = {"color": GREY, "linewidth": 0.8, "zorder": 1}
 
 
@@ -35,7 +36,8 @@ class _FactorLocator(ticker.Locator):
         assert self.axis
         low, high = sorted(self.axis.get_view_interval())
         if high - low > math.log(3000):
-            return ticker.MaxNLocator(6, integer=True).tick_values(*np.array([low, high]) / math.log(10)) * math.log(10)
+            powers = ticker.MaxNLocator(6, integer=True).tick_values(low / math.log(10), high / math.log(10))
+            return np.multiply(powers, math.log(10))
         steps = [1, 3] if high - low > math.log(15) else [1, 1.5, 2, 3, 5]
         decades = np.arange(
             int(max(min(abs(low), abs(high)) * (low * high > 0), 0) / math.log(10)), max(-low, high) / math.log(10)

@@ -54,14 +54,14 @@ class Report(Displayed):
 
     @property
     def problems(self) -> tuple[str, ...]:
-        return (*self._judged.problems, *(text for curve in self.curves for text in curve.problems))
+        return (*self.judged.problems, *(text for curve in self.curves for text in curve.problems))
 
     @property
     def table(self) -> Any:
         return self.comparison.table
 
     @property
-    def _judged(self) -> Comparison:
+    def judged(self) -> Comparison:
         """The comparison, which gives no verdict if the cross-check contradicts it."""
         doubts = (_DISAGREEMENT,) * (not self.cross_check.agrees)
         wrong = [row.model for row in self.cross_check.rows if row.verdict == DISAGREES]
@@ -71,11 +71,11 @@ class Report(Displayed):
         return replace(self.comparison, evidences=evidences)
 
     def page(self) -> Page:
-        return self._judged.page()._replace(title=self.title, problems=self.problems)
+        return self.judged.page()._replace(title=self.title, problems=self.problems)
 
     def paragraph(self) -> str:
         """A methods paragraph, ready to paste."""
-        sentences = [self._judged.paragraph()]
+        sentences = [self.judged.paragraph()]
         if self.constants:
             sentences.append(f"The constants were {', '.join(f'{k} = {v:.6g}' for k, v in self.constants.items())}.")
         methods = dict.fromkeys(row.method for row in self.cross_check.rows if not math.isnan(row.log_evidence))

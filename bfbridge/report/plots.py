@@ -21,7 +21,20 @@ from bfbridge.analyses.sequential import Sequential
 from bfbridge.analyses.simulation import Simulation
 from bfbridge.errors import ModelError
 from bfbridge.formatting import from_log, probability_text, with_error
-from bfbridge.report.canvas import BLUE, FAILED, GREY, GUIDE, RED, as_factors, as_log_scale, label, legend, series
+from bfbridge.report.canvas import (
+    BLUE,
+    FAILED,
+    GREY,
+    GUIDE,
+    HOLLOW,
+    RED,
+    as_factors,
+    as_log_scale,
+    label,
+    legend,
+    series,
+)
+from bfbridge.report.ordinates import plot_savage_dickey
 from bfbridge.results import BayesFactor, Evidence
 
 FIGURE: dict[str, Any] = {"figsize": (7.0, 4.0), "layout": "constrained"}
@@ -100,6 +113,9 @@ def _factors(ax: Axes, names: Sequence[str], factors: Sequence[BayesFactor], tit
 
 @_draw.register
 def _bayes_factor(result: BayesFactor, ax: Axes) -> None:
+    if "curves" in result.diagnostics:
+        plot_savage_dickey(result, ax)
+        return
     _factors(ax, [label(result.names[0])], [result], f"Bayes factor over '{label(result.names[1])}'")
 
 
@@ -186,9 +202,9 @@ def _design(result: Simulation, ax: Axes) -> None:
     table = result.table
     sizes = table.index.unique("size")
     for index, (truth, own) in enumerate(table.groupby("truth", sort=False)):
-        for name, style in (("compelling", {}), ("misleading", {"linestyle": "--", "markerfacecolor": "white"})):
+        for name, style in (("compelling", series(index)), ("misleading", series(index) | HOLLOW)):
             x, text = own.index.get_level_values("size"), f"{name}, if '{label(truth, 24)}' is true"
-            ax.errorbar(x, own[name], 2 * own[f"{name}_error"], label=text, capsize=2, **series(index) | style)
+            ax.errorbar(x, own[name], 2 * own[f"{name}_error"], label=text, capsize=2, **style)
     ax.set(ylim=(-0.03, 1.03), xlabel="Sample size", ylabel=f"Chance of a Bayes factor past {result.threshold:g}")
     if 15 * sizes[0] < sizes[-1]:
         as_log_scale(ax)
@@ -219,10 +235,10 @@ def _cross_check(result: CrossCheck, ax: Axes) -> None:
     gaps, rows = apart.clip(-_OFF_SCALE, _OFF_SCALE).to_numpy(), np.arange(len(table))
     ax.axvspan(-2, 2, color="0.93", zorder=0)
     ax.axvline(0, **GUIDE)
-    styles = {AGREES: series(0), UNRELIABLE: series(2) | {"markerfacecolor": "white"}, DISAGREES: FAILED}
+    styles = {AGREES: series(0), UNRELIABLE: series(2) | HOLLOW, DISAGREES: FAILED}
     for verdict, style in styles.items():
         if (own := (table["verdict"] == verdict).to_numpy()).any():
-            ax.plot(gaps[own], rows[own], label=verdict, **style | {"linestyle": "none"})
+            ax.plot(gaps[own], rows[own], label=verdict, **style)[0].set_linestyle("none")
     ax.set(xlim=(-_OFF_SCALE - 0.3, _OFF_SCALE + 0.3), xlabel="Gap in standard errors, and the log value")
     ax.set_xticks(np.linspace(-_OFF_SCALE, _OFF_SCALE, 7), ["≤ -6", "-4", "-2", "0", "2", "4", "≥ 6"])
     names = [", ".join(filter(None, (label(row.model), row.backend, row.method))) for row in table.itertuples()]

@@ -82,6 +82,12 @@ def test_a_factor_of_any_size_can_be_drawn(log_bf10):
     assert 3 <= len(ax.get_xticks()) <= 12
 
 
+def test_a_savage_dickey_ratio_gets_its_densities():
+    draws = {"p": np.random.default_rng(0).beta(6, 2, (4, 1000))}
+    ax = bfb.plot(bfb.savage_dickey(draws, "p", 0.5, model=COIN[ODD], **QUIET), Figure().subplots())
+    assert ax.get_ylabel() == "density"
+
+
 def test_what_has_no_plot_is_refused():
     for result, kind in [("text", None), (bfb.compare(COIN), "weights"), (bfb.evidence(COIN[ODD]), None)]:
         with pytest.raises(bfb.ModelError, match="plot"):

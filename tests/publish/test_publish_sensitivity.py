@@ -125,7 +125,8 @@ def test_a_prior_that_moves_far_is_estimated_again():
     assert not curve.reweighted.any()
 
 
-def test_a_spike_that_the_wide_prior_lacks():
+@pytest.mark.parametrize("narrowest", [1e-3, pytest.param(1e-5, marks=pytest.mark.slow)])
+def test_a_spike_that_the_wide_prior_lacks(narrowest):
     def model(y, scale=1.0):
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Cauchy(0, scale)), 1), obs=y)
 
@@ -135,7 +136,7 @@ def test_a_spike_that_the_wide_prior_lacks():
 
         return np.log(integrate.quad(ratio, -np.pi / 2, np.pi / 2, points=np.arctan(np.arange(1, 12) / scale))[0])
 
-    curve = sensitivity(partial(model, np.array(5.0)), {"mu": 0}, vary={"scale": [1e-5, 1]})
+    curve = sensitivity(partial(model, np.array(5.0)), {"mu": 0}, vary={"scale": [narrowest, 1]})
     assert_matches(curve, [truth(scale) for scale in curve.values])
 
 

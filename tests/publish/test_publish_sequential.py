@@ -33,6 +33,7 @@ def test_a_coin_matches_the_beta_integral(backend):
     assert f"first favour 'biased' by a factor of 10 or more at n = {curve.crossing}" in curve.paragraph()
 
 
+@pytest.mark.slow
 def test_stated_errors_cover_real_ones_in_a_regression():
     rng = np.random.default_rng(2)
     x = rng.normal(size=(60, 4))

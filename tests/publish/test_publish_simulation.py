@@ -69,7 +69,7 @@ def test_each_evidence_lies_within_its_error(monkeypatch):
     assert np.abs(gaps).max() < 4 and 0.7 < np.sqrt(np.mean(gaps**2)) < 1.2
 
 
-@pytest.mark.parametrize("planted", [0.0, 0.5, -0.5])
+@pytest.mark.parametrize("planted", [0.0, 0.5, pytest.param(-0.5, marks=pytest.mark.slow)])
 def test_a_planted_error_fails_the_calibration_check(planted):
     def logp(value, mu):
         return pm.logp(pm.Normal.dist(mu, 1), value) + planted
@@ -103,6 +103,7 @@ def test_a_summed_variable_is_drawn_from_its_prior_and_not_given_the_data():
     assert result.calibrated
 
 
+@pytest.mark.slow
 def test_improper_priors_need_values_to_draw_at():
     priors = {"null": "Delta(0)", "alternative": "Normal(0, 1)"}
     hypotheses = {name: {"delta": prior, "sigma": "Jeffreys()"} for name, prior in priors.items()}
