@@ -1,6 +1,7 @@
 """The Savage-Dickey picture: the prior and posterior densities, with their heights at the null."""
 
 import math
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -27,7 +28,12 @@ def plot_savage_dickey(result: BayesFactor, ax: Axes | None = None) -> Axes:
         below = name == "posterior" and result.bound is not None
         text = f"{name}, {'under ' * below}{from_log(log_height, 0.02, show_error=False)} at the null"
         ax.plot(x, density, color=colour, linestyle=line)
-        style = {"color": colour, "linestyle": line, "marker": "v" if below else "o", "markerfacecolor": fill}
+        style: dict[str, Any] = {
+            "color": colour,
+            "linestyle": line,
+            "marker": "v" if below else "o",
+            "markerfacecolor": fill,
+        }
         ax.plot(value, math.exp(log_height), markersize=8, clip_on=False, zorder=3, label=text, **style)
         # A prior's spike must not flatten the rest.
         peak = np.nanquantile(density, 1.0 if name == "posterior" else 0.9) if len(x) else 0.0

@@ -28,7 +28,8 @@ class Conditioned:
 
 def _split(joint: Joint, null: Point) -> tuple[dict[str, np.ndarray], Point]:
     """The arrays, NaN where free, for variables that can simply be fixed, and the rest of the null."""
-    pins, rest = {}, []
+    pins: dict[str, np.ndarray] = {}
+    rest = []
     for quantity, value in null.parts:
         name, positions = quantity.elements or ("", np.zeros(0))
         site = joint.sites.get(name)

@@ -1,7 +1,7 @@
 """Rough density curves, which a result keeps for its picture. No reported number comes from them."""
 
 import numpy as np
-from scipy import signal, special
+from scipy import signal
 
 Curve = dict[str, list[float]]
 
@@ -19,8 +19,7 @@ def from_density(points: np.ndarray, log_density: np.ndarray) -> Curve:
 
 def from_draws(draws: np.ndarray) -> Curve:
     """From the gaps between quantiles, which follow bounds and heavy tails by themselves."""
-    reach = np.log(draws.size / 8)
-    levels = special.expit(np.linspace(-reach, reach, 61))
+    levels = np.sin(np.linspace(0.03, np.pi / 2 - 0.03, 49)) ** 2  # closer together in the tails
     edges, first = np.unique(np.quantile(draws, levels), return_index=True)
     if len(edges) < 20:
         return {"x": [], "density": []}

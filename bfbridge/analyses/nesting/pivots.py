@@ -65,7 +65,7 @@ def choose(joint: Joint, prior: Target, null: Point) -> list[Pivot]:
     def best(element: int, columns: np.ndarray) -> Pivot:
         steepness = np.log(np.abs(slopes[: len(probes), element]) + 1e-300)
         # The straighter the quantity is along its pivot, the plainer the conditioned density.
-        columns = sorted(columns, key=lambda k: (steepness[:, k].std().round(1), -posterior[:, k].std()))
+        columns = columns[np.lexsort((-posterior[:, columns].std(0), steepness[:, columns].std(0).round(1)))]
         direction, value = np.where(rises[element], 1.0, -1.0), null.value[element]
         side = np.copysign(1.0, np.nanmedian(values[:, element]) - value)
         # A bound lies at infinity, so there the ratio is taken just inside it.
@@ -78,7 +78,8 @@ def choose(joint: Joint, prior: Target, null: Point) -> list[Pivot]:
             ]
             if max(shares) > 0:
                 column = columns[int(np.argmax(np.array(shares) > 0.9 * max(shares)))]
-                return Pivot(element, *places[column], direction[column], aim, side)
+                site, offset = places[column]
+                return Pivot(element, site, offset, direction[column], aim, side)
         raise ModelError(f"The prior never reaches {null}, so there is no ratio. Test a value that it allows.")
 
     pivots, waiting = [], list(range(len(null.value)))
