@@ -13,7 +13,7 @@ def _digest(ordered: np.ndarray) -> str:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Order, shape and names play no part in whether two fingerprints match. The values cannot be read back."""
+    """Order, shape and names play no part in whether two fingerprints match."""
 
     names: tuple[str, ...]
     count: int

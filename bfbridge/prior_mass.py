@@ -1,6 +1,6 @@
 """Makes sure that a Target's prior integrates to one: measures and divides out its mass, or refuses the model."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -15,11 +15,11 @@ _PROBES = 256
 _INDISTINGUISHABLE = 2e-3  # nats
 
 
-def _quoted(names: Iterable[str]) -> str:
+def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"'{name}'" for name in names)
 
 
-def _with_ancestors(target: Target, terms: Iterable[str]) -> set[str]:
+def with_ancestors(target: Target, terms: Iterable[str]) -> set[str]:
     found, waiting = set(), list(terms)
     while waiting:
         if (term := waiting.pop()) not in found:
@@ -36,7 +36,7 @@ def part(target: Target, terms: Iterable[str], potentials: Collection[str] = ())
         potentials={**target.model.potentials, **dict.fromkeys(potentials, "prior")},
     )
     return replace(
-        Target.of(model, target.arguments["pins"], only=_with_ancestors(target, terms)), exact_prior_draws=False
+        Target.of(model, target.arguments["pins"], only=with_ancestors(target, terms)), exact_prior_draws=False
     )
 
 
@@ -56,7 +56,7 @@ def _refuse_improper(target: Target, allowed: Collection[str]) -> list[str]:
     ]
     if refused := [name for name in improper if name not in allowed]:
         raise ModelError(
-            f"{_quoted(refused)} {'has an improper prior' if len(refused) == 1 else 'have improper priors'}, so the evidence "
+            f"{quoted(refused)} {'has an improper prior' if len(refused) == 1 else 'have improper priors'}, so the evidence "
             "is arbitrary. Use a proper prior or, if every compared model has this same one, pass "
             f"shared_improper={refused} to bayes_factor() or compare()."
         )
@@ -71,7 +71,7 @@ def _refuse_undeclared(target: Target, rng: np.random.Generator, budget: Budget)
             f", or declare the likelihood with potentials={{'{undeclared[0]}': 'likelihood'}}" if undeclared else ""
         )
         raise ModelError(
-            f"The model has no observed data: all of {_quoted(target.sites) or 'its variables'} are latent. "
+            f"The model has no observed data: all of {quoted(target.sites) or 'its variables'} are latent. "
             f"Pass the data as observed= or obs= (a NumPyro model may need model_args or model_kwargs){remedy}."
         )
     if not undeclared:
@@ -87,21 +87,21 @@ def _refuse_undeclared(target: Target, rng: np.random.Generator, budget: Budget)
         )
     if not harmless:
         raise ModelError(
-            f"The potential {_quoted(undeclared)} changes the evidence in one way as part of the prior, which is then renormalised, "
+            f"The potential {quoted(undeclared)} changes the evidence in one way as part of the prior, which is then renormalised, "
             f"and in another as part of the likelihood. Say which it is: potentials={{'{undeclared[0]}': 'prior'}} or 'likelihood'."
         )
 
 
 def _sometimes_invalid(target: Target, rng: np.random.Generator) -> list[str]:
-    """The variables whose own density is undefined somewhere, because their parents give them bad parameters."""
+    """The variables whose own density is undefined somewhere, as when their parents give them bad parameters."""
     layout = target.layout
     # A discrete variable that is sampled often lands outside its support, which is no fault of its parents.
-    children = [
+    latents = [
         name
         for name in target.sites
         if name in layout.prior_terms and not (name in target.slices and target.sites[name].integers)
     ]
-    if not (children := [name for name in children if target.reads[name] or target.arguments["pins"]]):
+    if not latents:
         return []
     count = _PROBES if target.seconds < 1e-3 else 16
     # One coordinate in ten goes far out, where a normal parent would turn negative.
@@ -109,7 +109,18 @@ def _sometimes_invalid(target: Target, rng: np.random.Generator) -> list[str]:
     if not len(probes := probes[~np.isfinite(target.gradients(probes).log_prior)]):
         return []
     terms = target.pointwise(probes, rng)
-    return [name for name in children if not np.isfinite(terms[name]).all()]
+    return [name for name in latents if not np.isfinite(terms[name]).all()]
+
+
+def _refuse_heavy_ends(prior: Target, name: str) -> None:
+    """A proper density holds less and less mass in each doubling of the distance, along every axis."""
+    if name not in prior.slices:
+        return
+    axes = np.eye(prior.dim)[prior.slices[name]][:8]
+    distances = (1e20, 1e40) if prior.sites[name].support == "real" else (100.0, 200.0)
+    near, far = (prior.densities(np.vstack([axes, -axes]) * each)[0] + np.log(each) for each in distances)
+    if np.any(np.isfinite(far) & (far > near - 0.01)):
+        raise ModelError(f"The custom density of '{name}' does not fall off, so it is improper. Use a proper density.")
 
 
 def _diffuse_note(target: Target, rng: np.random.Generator) -> list[str]:
@@ -121,14 +132,21 @@ def _diffuse_note(target: Target, rng: np.random.Generator) -> list[str]:
         if np.isfinite(target.sites[name].safe_range[0]) and (np.abs(draws[:, columns]) > 20).mean() > 0.3
     ]
     return [
-        f"The prior of {_quoted(names)} is very diffuse, and the Bayes factor depends on its width. Use one that you believe."
+        f"The prior of {quoted(names)} is very diffuse, and the Bayes factor depends on its width. Use one that you believe."
     ] * bool(names)
 
 
 def normalised(
-    target: Target, rng: np.random.Generator, budget: Budget, shared_improper: Collection[str] = ()
+    target: Target,
+    rng: np.random.Generator,
+    budget: Budget,
+    shared_improper: Collection[str] = (),
+    mass_of: Callable[[tuple[str, ...]], Estimate] | None = None,
 ) -> Target:
-    """The Target with its prior's mass divided out, and notes on all that was mended."""
+    """The Target with its prior's mass divided out, and notes on all that was mended.
+
+    `mass_of` gives the mass of the named terms' `part`, for a caller that has a cheaper way to it.
+    """
     improper = _refuse_improper(target, shared_improper)
     present = [target.sites[name] for name in target.layout.prior_terms if name in target.sites]
     restricted = [site.name for site in present if site.prior == "restricted"]
@@ -142,7 +160,7 @@ def normalised(
     invalid = [
         name
         for name in _sometimes_invalid(target, rng)
-        if name not in improper and not _with_ancestors(target, [name]) & set(improper)
+        if name not in improper and not with_ancestors(target, [name]) & set(improper)
     ]
     suspects = list(dict.fromkeys(restricted + custom + potentials + invalid))
     target = replace(target, exact_prior_draws=not (suspects or improper))
@@ -150,28 +168,28 @@ def normalised(
     notes = [*target.model.notes, *(site.mend for site in present if site.mend), *_diffuse_note(target, rng)]
     if not suspects:
         return replace(target, notes=tuple(notes))
-    if tied := _with_ancestors(target, suspects) & set(improper):
+    if tied := with_ancestors(target, suspects) & set(improper):
         raise ModelError(
-            f"The prior of {_quoted(suspects)} has to be renormalised, but it depends on the improper {_quoted(tied)}. Use a proper prior there."
+            f"The prior of {quoted(suspects)} has to be renormalised, but it depends on the improper {quoted(tied)}. Use a proper prior there."
         )
     for name in custom:
+        _refuse_heavy_ends(part(target, [name]), name)
         # If the missing constant varies with the parents, no single number mends it.
         if target.reads[name] and not _is_one(mass := _measure(part(target, [name]), rng, budget)):
             raise ModelError(
                 f"The custom density of '{name}' has a log mass of {mass.log_value:.3g}, not 0, and what is missing may "
-                f"depend on {_quoted(sorted(target.reads[name]))}. Normalise the density, or build it from a library distribution."
+                f"depend on {quoted(sorted(target.reads[name]))}. Normalise the density, or build it from a library distribution."
             )
     budget.stage("measuring the prior's mass")
-    prior = part(target, suspects)
-    mass = _measure(prior, rng, budget)
+    mass = mass_of(tuple(suspects)) if mass_of else _measure(part(target, suspects), rng, budget)
     if mass.log_value == -np.inf:
         raise ModelError(
-            f"The prior of {_quoted(suspects)} has no mass that could be found: its constraint or its parameters are never "
-            "valid. If a scale is pinned at zero, write the hierarchy in non-centred form."
+            f"The prior of {quoted(suspects)} has no mass that could be found: its constraint or its parameters are never "
+            "valid, or its density is infinite in floating point. If a scale is pinned at zero, write the hierarchy in non-centred form."
         )
-    if custom and (mass.error > 0.1 or np.abs(mass.draw(rng, 256) if mass.draw else 0).max() > 1e15):
+    if custom and mass.error > 0.1:
         raise ModelError(
-            f"The mass of the custom density of {_quoted(custom)} could not be measured, so it may be improper. Use a proper, normalised density."
+            f"The mass of the custom density of {quoted(custom)} could not be measured, so it may be improper. Use a proper, normalised density."
         )
     if _is_one(mass) and not (restricted or potentials):
         return replace(target, notes=tuple(notes))
@@ -179,8 +197,8 @@ def normalised(
         {parent for name in suspects if name in target.sites for parent in target.reads[name]} - set(suspects)
     )
     notes.append(
-        f"The prior of {_quoted(suspects)} has mass {np.exp(mass.log_value):.4g}, so it was renormalised, by {-mass.log_value:+.4g} nats."
-        + f" The restriction also alters the prior of {_quoted(parents)}." * bool(parents)
+        f"The prior of {quoted(suspects)} has mass {np.exp(mass.log_value):.4g}, so it was renormalised, by {-mass.log_value:+.4g} nats."
+        + f" The restriction also alters the prior of {quoted(parents)}." * bool(parents)
     )
     problems = tuple(f"In measuring the prior's mass: {problem}" for problem in mass.problems)
     return replace(

@@ -193,7 +193,7 @@ def combine(
     for name, log in zip(evidences, logs, strict=True):
         if math.isnan(log):
             raise ModelError(
-                f"'{name}' has no evidence of its own, as it came from a comparison with an improper prior. Compare the models themselves."
+                f"'{name}' has no evidence of its own, as it came from a supermodel or has an improper prior. Compare the models themselves."
             )
     remarks = compatibility.check_same_data(evidences, same_data) + compatibility.automatic_prior_notes(evidences)
     if max(logs) == -math.inf:
@@ -204,6 +204,7 @@ def combine(
         remarks.append(
             f"The improper prior of {', '.join(map(repr, shared))} cancels in the ratio, but no model has an evidence of its own."
         )
+    if shared or any(each.method == "supermodel" for each in evidences.values()):
         evidences = {name: replace(each, log_evidence=math.nan) for name, each in evidences.items()}
     return Comparison(evidences, logs, normalised_priors(prior_probs, list(evidences)), title, tuple(remarks), seed)
 

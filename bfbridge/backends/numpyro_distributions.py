@@ -1,5 +1,6 @@
 """What bfbridge knows of single NumPyro distributions: checked densities, supports and quick samplers."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, Literal
@@ -64,6 +65,24 @@ def draw(fn: dist.Distribution, shape: tuple[int, ...], stream: Array) -> Array:
         return host.call(_host_sampler(family), [jax.ShapeDtypeStruct(shape, float)], stream, *parameters)[0]
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(stream[0]), stream[1]), stream[2])
     return base.expand(shape[: len(shape) - base.event_dim]).sample(key)
+
+
+def widen(value: Any) -> Any:
+    """A 32-bit array, or a distribution of them, in 64 bits. Arithmetic among such arrays would stay in 32."""
+    if isinstance(value, dist.Distribution):
+        wide = copy.copy(value)
+        vars(wide).update({name: widen(part) for name, part in vars(value).items()})
+        return wide
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype in (
+        np.float16,
+        np.float32,
+        np.int8,
+        np.int16,
+        np.int32,
+    ):
+        kind = float if value.dtype.kind == "f" else int
+        return value.astype(kind) if isinstance(value, np.ndarray | np.generic) else jnp.asarray(value).astype(kind)
+    return value
 
 
 def innermost(fn: dist.Distribution) -> dist.Distribution:

@@ -64,6 +64,14 @@ def _shape(site: Message) -> tuple[int, ...]:
     return (*site["kwargs"].get("sample_shape", ()), *site["fn"].shape())
 
 
+def _transform(name: str, fn: dist.Distribution) -> Any:
+    if families.support(fn) is dist.constraints.sphere:
+        raise ModelError(
+            f"'{name}' lies on a sphere. Reparameterise it with numpyro.infer.reparam.ProjectedNormalReparam."
+        )
+    return dist.biject_to(families.support(fn))
+
+
 def _survey(function: Callable[[], Any]) -> tuple[dict[str, Message], dict[tuple[str, str], Array]]:
     """A trace, and the concrete facts in it. A fact that depends on a latent variable is None."""
     trace: dict[str, Message] = {}
@@ -84,6 +92,8 @@ def _survey(function: Callable[[], Any]) -> tuple[dict[str, Message], dict[tuple
             if site["is_observed"]:
                 found[name, "value"] = jnp.asarray(site["value"])
             else:
+                # The support may hold tracers, which are of no use once this trace has ended.
+                site["transform"] = None if site["fn"].support.is_discrete else _transform(name, site["fn"])
                 found |= {(name, key): value for key, value in families.facts(site["fn"]).items()}
         return found
 
@@ -115,10 +125,6 @@ def _site(name: str, trace: Mapping[str, Message], facts: Mapping[tuple[str, str
     missing_data = name.endswith("_unobserved") and name.replace("_unobserved", "_observed") in trace
     if not missing_data and (mask is None or not mask.all()):
         raise ModelError(f"'{name}' is masked, which makes its prior flat and improper. Remove the mask.")
-    if support is dist.constraints.sphere:
-        raise ModelError(
-            f"'{name}' lies on a sphere. Reparameterise it with numpyro.infer.reparam.ProjectedNormalReparam."
-        )
     if not support.is_discrete and any(word in family for word in ("Censored", "Hurdle", "ZeroInflated")):
         raise refusals.point_masses(name, family)
     integers, prior, mend = None, families.normalisation(fn), ""
@@ -133,12 +139,12 @@ def _site(name: str, trace: Mapping[str, Message], facts: Mapping[tuple[str, str
     return Site(
         name=name,
         shape=shape,
-        free_shape=shape if integers else tuple(dist.biject_to(support).inverse_shape(shape)),
+        free_shape=shape if integers else tuple(site["transform"].inverse_shape(shape)),
         family=family,
         description=families.describe(fn, parameters),
         dims=_plates(site),
         support=type(support).__name__.strip("_").lower(),
-        transform="identity" if integers else type(dist.biject_to(support)).__name__,
+        transform="identity" if integers else type(site["transform"]).__name__,
         elementwise=not base.event_shape and not site.get("_control_flow_done"),
         integers=integers,
         prior=prior,
@@ -170,6 +176,7 @@ def _observed(name: str, site: Message, facts: Mapping[tuple[str, str], Array]) 
             f"The data of '{name}' contain NaN. Drop those entries, or hide them with obs_mask= or a mask."
         )
     shape = np.broadcast_shapes(value.shape, fn.shape())
+    value = value if value.ndim else np.broadcast_to(value, shape)  # One number for a whole plate is meant.
     if 0 < value.size < np.prod(shape):
         raise refusals.repeated_data(name, value.shape, fn.shape())
     observed = Observed(
@@ -189,13 +196,6 @@ def _bind(function: Callable[..., Any], args: tuple, kwargs: Mapping[str, Any]) 
     return bound
 
 
-def _widen(value: Any) -> Any:
-    """Single precision data would keep the arithmetic on it in single precision."""
-    if isinstance(value, np.ndarray | jax.Array) and value.dtype in (np.float32, np.float16):
-        return np.asarray(value, float) if isinstance(value, np.ndarray) else jnp.asarray(value).astype(float)
-    return value
-
-
 def read(
     function: Callable[..., Any],
     args: tuple,
@@ -211,7 +211,8 @@ def read(
 
     def call(inputs: Values) -> Any:
         arguments = {
-            name: inputs[name] if name in variables else _widen(value) for name, value in bound.arguments.items()
+            name: inputs[name] if name in variables else families.widen(value)
+            for name, value in bound.arguments.items()
         }
         changed = inspect.BoundArguments(bound.signature, arguments)  # type: ignore[arg-type]
         return function(*changed.args, **changed.kwargs)
@@ -283,7 +284,7 @@ def read(
 
 def _log_density(site: Message) -> Array:
     # Entries that obs_mask leaves unused get their own density back, so that they integrate to one.
-    density = families.log_density(site["fn"], site["value"], masked=site["is_observed"])
+    density = families.log_density(families.widen(site["fn"]), site["value"], masked=site["is_observed"])
     return density if site["scale"] is None else site["scale"] * density
 
 

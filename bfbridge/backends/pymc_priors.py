@@ -15,6 +15,8 @@ from pymc.logprob.transforms import (
     SimplexTransform,
 )
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.op import RandomVariable
 from scipy import special
 
 from bfbridge.backends import refusals
@@ -49,7 +51,9 @@ def family(rv: Variable) -> str:
 
 def parameters(rv: Variable) -> list[Variable]:
     op = rv.owner.op
-    return list(op.dist_params(rv.owner)) if hasattr(op, "dist_params") else []
+    if isinstance(op, RandomVariable) or getattr(op, "extended_signature", None):
+        return list(op.dist_params(rv.owner))
+    return [each for each in rv.owner.inputs if isinstance(each, TensorVariable)]
 
 
 def describe(rv: Variable) -> str:
@@ -60,6 +64,8 @@ def describe(rv: Variable) -> str:
         if hasattr(each, "dtype")
     ]
     texts = [parameter_text(value if isinstance(value, np.ndarray) else None) for value in values]
+    if family(rv) == "Truncated":
+        return f"{type(rv.owner.op.base_rv_op).__name__.removesuffix('RV')} truncated to [{texts[-2]}, {texts[-1]}]"
     if family(rv) in ("Gamma", "Exponential"):
         texts[-1] = f"scale={texts[-1]}"
     return f"{family(rv)}({', '.join(texts)})"
@@ -75,7 +81,7 @@ def has_custom_density(rv: Variable, model_rvs: list[Variable]) -> bool:
     def is_custom(op: Any) -> bool:
         if not isinstance(op, pm.logprob.abstract.MeasurableOp):
             return False
-        if type(op).__name__.startswith("CustomDist") and isinstance(op, pm.SymbolicRandomVariable):
+        if isinstance(op, pm.distributions.custom.CustomSymbolicDistRV):
             return (
                 type(op) in pm.logprob.abstract._logprob.registry
             )  # dist= derives its density, unless logp= is given.
@@ -107,7 +113,11 @@ def known_bijection(transform: Any) -> Bijection | None:
         CircularTransform: bijections.interval(-np.pi, np.pi),
         SimplexTransform: bijections.SIMPLEX,
     }
-    return known.get(type(transform))
+    return (
+        bijections.PACKED_CHOLESKY
+        if isinstance(transform, transforms.CholeskyCovPacked)
+        else known.get(type(transform))
+    )
 
 
 def integers(rv: Variable) -> tuple[float, float]:

@@ -185,16 +185,28 @@ class Graph:
             data = variable.data
             if not isinstance(data, np.ndarray):
                 return data
-            return jnp.asarray(data) if data.ndim else data.item()
+            return data if data.ndim else data.item()
 
         output = self._outputs[name]
         for node in toposort([output], blockers=list(known)):
             inputs, function = [value(each) for each in node.inputs], self._functions[node]
-            results = function(*inputs) if function else self._call_native(node, inputs)
-            known.update(
-                zip(node.outputs, results if len(node.outputs) > 1 or not function else [results], strict=True)
-            )
+            known.update(zip(node.outputs, self._call(node, function, inputs), strict=True))
         return jnp.asarray(value(output))
+
+    @classmethod
+    def _call(cls, node: Apply, function: Callable[..., Any] | None, inputs: list[Array]) -> list[Array]:
+        if function is None:
+            return cls._call_native(node, inputs)
+        # Constant masks and shapes must stay concrete, but the array that an op works on must be JAX's.
+        arrays = len(inputs) if isinstance(node.op, HasInnerGraph) else 1
+        inputs = [
+            jnp.asarray(each) if i < arrays and isinstance(each, np.ndarray) else each for i, each in enumerate(inputs)
+        ]
+        try:
+            results = function(*inputs)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, NotImplementedError):
+            return cls._call_native(node, inputs)
+        return results if len(node.outputs) > 1 else [results]
 
     @staticmethod
     def _call_native(node: Apply, inputs: list[Array]) -> list[Array]:

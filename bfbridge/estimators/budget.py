@@ -26,6 +26,7 @@ class Budget:
         self.tol = tol
         self.polish = polish  # whether to go on below `tol` while that is cheap
         self._started, self._max_seconds = time.monotonic(), max_seconds
+        self._begun: float | None = None
         self._nanoseconds = 0
         self._cancelled = False
         self._lock = threading.Lock()
@@ -39,12 +40,18 @@ class Budget:
         if self._cancelled:
             raise KeyboardInterrupt
         with self._lock:
+            if self._begun is None and self._nanoseconds:
+                self._begun = time.monotonic()
             self._nanoseconds += int(seconds * 1e9)
             if self._bar is not None:
                 self._bar.update(evaluations)
 
     def out_of_time(self, share: float = 1.0) -> bool:
-        return self._max_seconds is not None and time.monotonic() - self._started > share * self._max_seconds
+        """Whether this share has gone of the time that was left after the first compilation."""
+        if self._max_seconds is None:
+            return False
+        begun = self._begun or self._started
+        return time.monotonic() > begun + share * (self._started + self._max_seconds - begun)
 
     def allows(self, seconds: float, particle_seconds: float) -> bool:
         """Whether more work fits. A costly model gets a larger limit, and `max_seconds` replaces it."""

@@ -26,7 +26,7 @@ class Layer(Protocol):
 
 def _tamed(rows: Matrix) -> Matrix:
     """Centred rows, with outliers shrunk along their own direction so that linear relations survive."""
-    sample = slice(None, None, -(-len(rows) // 96))
+    rows, sample = np.nan_to_num(rows).clip(-1e100, 1e100), slice(None, None, -(-len(rows) // 96))
     centred = rows - np.median(rows[sample], axis=0)
     typical = np.median(np.abs(centred[sample]), axis=0) + 1e-3 * np.abs(centred).mean(0) + 1e-300
     centred *= np.minimum(1, 10 / (np.abs(centred / typical).max(1, keepdims=True) + 1e-300))
@@ -34,7 +34,7 @@ def _tamed(rows: Matrix) -> Matrix:
 
 
 def matrix_power(symmetric: Matrix, *powers: float) -> list[Matrix]:
-    values, vectors = np.linalg.eigh(symmetric)
+    values, vectors = np.linalg.eigh(np.nan_to_num(symmetric).clip(-1e150, 1e150))
     values = np.maximum(np.abs(values), 1e-14 * np.abs(values).max() + 1e-300)
     return [vectors * values**power @ vectors.T for power in powers]
 

@@ -1,5 +1,7 @@
 """The common maps from the real line to a support, written to stay accurate far from zero."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +33,41 @@ def _stick_logits(value: Array) -> Array:
 
 # Stick breaking gives a Dirichlet independent coordinates.
 SIMPLEX = Bijection(lambda u: jnp.exp(_log_sticks(u)), _stick_logits, lambda u: _log_sticks(u).sum(-1))
+
+
+def _triangle(packed: Array) -> Array:
+    size = math.isqrt(2 * packed.shape[-1])
+    return jnp.zeros((size, size)).at[np.tril_indices(size)].set(packed)
+
+
+def _cholesky_parts(u: Array) -> tuple[Array, Array, Array]:
+    """The partial correlations' logits, their log sech, and the log length that each row has left at each entry."""
+    square = _triangle(u)
+    logits = jnp.tril(square, -1)
+    log_sech = np.log(2) + logits - jax.nn.softplus(2 * logits)
+    return logits, log_sech, jnp.diag(square)[:, None] + jnp.cumsum(log_sech, axis=1) - log_sech
+
+
+def _cholesky(u: Array) -> Array:
+    logits, _, log_left = _cholesky_parts(u)
+    return ((jnp.tanh(logits) + np.eye(len(logits))) * jnp.exp(log_left))[np.tril_indices(len(logits))]
+
+
+def _cholesky_coordinates(packed: Array) -> Array:
+    factor = _triangle(packed)
+    left = jnp.sqrt(jnp.cumsum(factor[:, ::-1] ** 2, axis=1)[:, ::-1])
+    return jnp.where(np.eye(len(factor)), jnp.log(left[:, :1]), jnp.arctanh(factor / left))[
+        np.tril_indices(len(factor))
+    ]
+
+
+def _cholesky_log_jacobian(u: Array) -> Array:
+    _, log_sech, log_left = _cholesky_parts(u)
+    return (jnp.tril(log_left, -1) + log_sech).sum() + jnp.diag(_triangle(u)).sum()
+
+
+# Log standard deviations and partial correlations, which an LKJ prior makes independent. Raw entries form funnels.
+PACKED_CHOLESKY = Bijection(_cholesky, _cholesky_coordinates, _cholesky_log_jacobian)
 
 
 def cells(low: float, high: float) -> Bijection:

@@ -142,6 +142,7 @@ class Program:
         self.seconds = 1e-9 * nanoseconds + 3e-7
         wanted = max(_BATCH_SECONDS / self.seconds, 16) if jax.default_backend() == "cpu" else 256
         self.batch = 2 ** int(np.log2(max(min(batch or min(wanted, 256), _BATCH_ELEMENTS / (elements + 1)), 1)))
+        self._draws = batch is not None
         self._compiled: dict[Hashable, Any] = {}
 
     @cached_property
@@ -160,10 +161,12 @@ class Program:
 
                 return wrap(function, *static, *arguments)
 
+            # Programs that draw random numbers take twice as long to compile at the usual level, for no gain.
+            options = _OPTIONS | ({"xla_backend_optimization_level": 1} if static or self._draws else {})
             shared = (self._key, key, jax.tree.structure((inputs, arguments)))
             with _lock, float64():
                 if shared not in _executables:
-                    _executables[shared] = jax.jit(whole).lower(self.constants, inputs, *arguments).compile(_OPTIONS)
+                    _executables[shared] = jax.jit(whole).lower(self.constants, inputs, *arguments).compile(options)
                     if len(_executables) > _KEPT_PROGRAMS:
                         _executables.popitem(last=False)
                 _executables.move_to_end(shared)

@@ -285,6 +285,8 @@ class Target:
             if values is None or size * self.dim > max(_MAX_REJECTION_ELEMENTS, 16 * count * self.dim):
                 return None
             positions = self.unconstrain(values, rng)
+            if any(np.isnan(value).all() for value in values.values()):  # Its parameters are never valid.
+                return None
             positions = positions[np.isfinite(positions).all(1)]
             if len(positions) and not self.exact_prior_draws:
                 positions = positions[np.isfinite(self.densities(positions)[0])]
