@@ -134,7 +134,9 @@ def read(model: pm.Model, potentials: Mapping[str, str], variables: Collection[s
                     kind := getattr(transform, "name", "real"), kind
                 ),
                 transform=getattr(transform, "name", "identity"),
-                elementwise=priors.is_elementwise(rv) and getattr(transform, "ndim_supp", 0) == 0,
+                # PyMC 5 leaves ndim_supp unset on its scalar transforms.
+                elementwise=priors.is_elementwise(rv)
+                and (getattr(transform, "ndim_supp", 0) == 0 or kind in ("log", "logodds", "interval")),
                 integers=priors.integers(rv) if _is_discrete(rv) else None,
                 prior=prior.kind,
                 safe_range=bijections.safe_range(priors.family(rv) if is_default and transform else "", shapes[name]),
