@@ -153,7 +153,7 @@ def density(draws: np.ndarray, point: np.ndarray) -> Measured:
     found = None if thin else _smoothed(x, whitening, leading)
     if found is None or not found.error < _LARGEST_ERROR:
         return Measured(_ceiling(z, inflation) + float(np.linalg.slogdet(whitening)[1]), 0.0, "sparse")
-    piled = np.log(far) < -0.1 - 3 * np.sqrt(inflation / many) and near < 1
+    piled = np.log(far) < -0.1 - 3 * np.sqrt(inflation / many)
     return Measured(found.log_value, found.error, "pile up" if piled else "estimate")
 
 
