@@ -31,7 +31,7 @@ def _split(joint: Joint, null: Point) -> tuple[dict[str, np.ndarray], Point]:
     pins: dict[str, np.ndarray] = {}
     rest = []
     for quantity, value in null.parts:
-        name, positions = quantity.elements or ("", np.zeros(0))
+        name, positions = quantity.elements or ("", np.zeros(0, int))
         site = joint.sites.get(name)
         if site and (site.elementwise or len(positions) == np.prod(site.shape)) and joint.read_by([quantity]) == {name}:
             pin = pins.setdefault(name, np.full(site.shape, np.nan))
