@@ -159,7 +159,7 @@ def _closed_form(options: Options, hypothesis: Hypothesis, seed: int) -> Evidenc
         method="exact",
         name=hypothesis.name,
         diagnostics={"closed_form": exact.family},
-        priors=hypothesis.describe(),
+        priors=hypothesis.priors_with_constants(),
         likelihood=hypothesis.likelihood(),
         fingerprint=Fingerprint.of(hypothesis.observed(), hypothesis.discrete_observed),
         random_seed=seed,

@@ -62,7 +62,7 @@ def read(
         source = read(
             model.to_pymc() if backend == "pymc" else model.to_numpyro(), potentials=roles, variables=variables
         )
-        return replace(source, name=model.name, descriptions=(model.describe(), model.likelihood()))
+        return replace(source, name=model.name, descriptions=(model.priors_with_constants(), model.likelihood()))
     if is_instance(model, "bambi", "Model"):
         from bfbridge.backends import bambi_model
 

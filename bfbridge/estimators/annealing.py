@@ -121,6 +121,7 @@ class Replicates:
         width = path.target.dim + 1 if path.target.dim <= _MAX_SOBOL and len(schedule.betas) == 2 else 1
         self._streams = [qmc.Sobol(width, rng=child) for child in rng.spawn(REPLICATES)]
         self.log_weights = np.empty((REPLICATES, 0))
+        self._heavy: list[tuple[float, Matrix, Matrix]] = []
 
     def seconds(self, each: int) -> float:
         return REPLICATES * each * self.schedule.evaluations * self.path.seconds
@@ -136,6 +137,10 @@ class Replicates:
         starts = Replicates(self.path, self.schedule, rng)._starts(slice(None), each, rng)
         return self.schedule.travel(self.path, *starts, rng)
 
+    def heaviest_starts(self) -> Matrix:
+        _, z, component = zip(*sorted(self._heavy, key=lambda trip: -trip[0])[:16], strict=True)
+        return self.path.frame.forward(np.array(z), np.array(component))[0]
+
     def extend(self, each: int) -> None:
         """Add `each` trips, a power of two, to every stream."""
         dim = self.path.target.dim
@@ -148,6 +153,8 @@ class Replicates:
             while len(parts) * length < each and not (parts and self.path.budget.out_of_time()):
                 z, component = self._starts(slice(first, first + together), length, rng)
                 parts.append(self.schedule.run(self.path, z, component, rng).reshape(together, length))
+                top = parts[-1].argmax()
+                self._heavy.append((parts[-1].max(), z[top].copy(), component[top]))
             return np.hstack(parts)
 
         starts = range(0, REPLICATES, together)

@@ -11,11 +11,10 @@ from bfbridge.estimators.layers import Affine, Evaluate, Matrix
 from bfbridge.estimators.reference import Pool, Reference
 from bfbridge.estimators.structure import MAX_DENSE, natural_unit
 
-_CLIMB_STEPS = 40
 _NEGLIGIBLE = 9.0  # nats below the evidence
 
 
-def climb(evaluate: Evaluate, x: Matrix, pool: Pool) -> Matrix:
+def climb(evaluate: Evaluate, x: Matrix, pool: Pool, steps: int) -> Matrix:
     """Gradient ascent of every point, with Barzilai-Borwein steps, preconditioned by the pool's scores."""
     dense = 4 * x.shape[1] < len(pool.x)
     frame = Affine.fit(pool.score, None, slice(None) if dense else None)
@@ -27,15 +26,17 @@ def climb(evaluate: Evaluate, x: Matrix, pool: Pool) -> Matrix:
 
     uphill = direction(score)
     rate = np.minimum(1, 1 / np.sqrt((uphill * score).sum(1) + 1e-300))
-    for _ in range(_CLIMB_STEPS):
+    stalled = 0
+    for _ in range(steps):
         step = rate[:, None] * uphill
         new_height, new_score = evaluate(x + step)
         better = new_height > height
+        stalled = 0 if (new_height > height + 0.01).any() else stalled + 1
         slope, bend = (step * score).sum(1), (step * (score - new_score)).sum(1)
         rate *= np.where(better, np.where(bend > 0, slope / bend, 8).clip(0.1, 8), 0.2)
         x, score = np.where(better[:, None], x + step, x), np.where(better[:, None], new_score, score)
         height, uphill = np.where(better, new_height, height), direction(score)
-        if not ((uphill * score).sum(1) > 0.1).any():
+        if stalled > 8:
             break
     return x
 
@@ -46,7 +47,7 @@ def new_modes(
     """Draws around each of the points that the reference misses and whose Laplace approximation has mass."""
     dim = points.shape[1]
     height = evaluate(points)[0]
-    usual = pool.rows(np.flatnonzero(pool.held_out)[:256])
+    usual = pool.held(128)
     bar = max(np.quantile(usual.log_density - reference.log_density(usual.x), 0.99) + 2, log_evidence + 4)
     missed = (height > np.quantile(pool.log_density, 0.05) - 30 - 3 * dim) & (
         height - reference.log_density(points) > bar
@@ -58,7 +59,7 @@ def new_modes(
     while waiting and dim <= MAX_DENSE and len(found) < 64 and failures < max(2, 200 // dim):
         row = waiting.pop(0)
         values, vectors = np.linalg.eigh(curvatures(evaluate, points[[row]], unit, np.arange(dim))[0])
-        widths = 1 / np.sqrt(np.abs(values) + 1e-6)
+        widths = 1 / np.sqrt(np.abs(values) + 1e-13)
         distances = np.square((points[waiting] - points[row]) / unit @ vectors / widths).sum(1)
         waiting = [other for other, distance in zip(waiting, distances, strict=True) if distance > 9 + 3 * dim]
         z = rng.standard_normal((32 + 4 * min(dim, 50), dim))

@@ -76,8 +76,6 @@ class Report(Displayed):
     def paragraph(self) -> str:
         """A methods paragraph, ready to paste."""
         sentences = [self.judged.paragraph()]
-        if self.constants:
-            sentences.append(f"The constants were {', '.join(f'{k} = {v:.6g}' for k, v in self.constants.items())}.")
         methods = dict.fromkeys(row.method for row in self.cross_check.rows if not math.isnan(row.log_evidence))
         backends = dict.fromkeys(row.backend for row in self.cross_check.rows if row.method in methods)
         sentences.append(

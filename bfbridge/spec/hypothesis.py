@@ -134,6 +134,11 @@ class Hypothesis:
         lines = {**self.definition.priors, "constraint": self.definition.constraint}
         return {name: line.text for name, line in lines.items() if line}
 
+    def priors_with_constants(self) -> dict[str, str]:
+        """`describe`, and the value of each constant that those lines name."""
+        named = self.definition.prior_inputs & self.spec.constants.keys()
+        return self.describe() | {name: f"{self.spec.constants[name]:.6g}" for name in sorted(named)}
+
     def likelihood(self) -> dict[str, str]:
         """The observed names' distributions, as written."""
         return {name: line.text for name, line in self.definition.observe.items()}
