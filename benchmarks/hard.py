@@ -15,7 +15,13 @@ def deep_funnel(groups=40, spread=0.2):
     y = rng.normal(1, np.hypot(spread, se))
 
     def model(v, math):
-        v("y", "Normal", v("theta", "Normal", v("mu", "Normal", 0, 5), v("tau", "HalfCauchy", 2), shape=groups), se, obs=y)
+        v(
+            "y",
+            "Normal",
+            v("theta", "Normal", v("mu", "Normal", 0, 5), v("tau", "HalfCauchy", 2), shape=groups),
+            se,
+            obs=y,
+        )
 
     def log_f(t):
         variance = se**2 + np.exp(2 * t)[:, None]
@@ -66,7 +72,9 @@ def volatility():
             total, belief = total + np.log(belief.sum()), move @ belief / belief.sum()
         return total
 
-    return model, lambda: on_grid(lambda t: np.array([given(s) for s in np.exp(t)]) + norm.logpdf(t, -2, 0.5), (-4.2, -0.2), points=33)
+    return model, lambda: on_grid(
+        lambda t: np.array([given(s) for s in np.exp(t)]) + norm.logpdf(t, -2, 0.5), (-4.2, -0.2), points=33
+    )
 
 
 @problem
@@ -76,7 +84,12 @@ def counts400():
     y = rng.poisson(np.exp(rng.normal(0.7, 0.7, 400)))
 
     def model(v, math):
-        v("y", "Poisson", math.exp(v("eta", "Normal", v("mu", "Normal", 0, 2), v("tau", "HalfNormal", 1), shape=400)), obs=y)
+        v(
+            "y",
+            "Poisson",
+            math.exp(v("eta", "Normal", v("mu", "Normal", 0, 2), v("tau", "HalfNormal", 1), shape=400)),
+            obs=y,
+        )
 
     def log_f(x):
         nodes, log_weights = normal_nodes(150)
@@ -114,7 +127,9 @@ def relabelled():
         v("y", "Mixture", np.full(4, 0.25), v("mu", "Normal", 0, 8, shape=4), 1.0, obs=y)
 
     def log_f(mu):
-        return special.logsumexp(norm.logpdf(y[:, None], mu[:, None]), axis=2, b=0.25).sum(1) + norm.logpdf(mu, 0, 8).sum(1)
+        return special.logsumexp(norm.logpdf(y[:, None], mu[:, None]), axis=2, b=0.25).sum(1) + norm.logpdf(
+            mu, 0, 8
+        ).sum(1)
 
     return model, lambda: around_mode(log_f, means, 7) + np.log(24)
 
@@ -140,7 +155,12 @@ def bananas():
         v("y", "Normal", v("b", "Normal", 0, 3, shape=3) - v("a", "Normal", 0, 1.5, shape=3) ** 2, 0.1, obs=y)
 
     def truth():
-        return sum(on_grid(lambda a, value=value: norm.logpdf(a, 0, 1.5) + norm.logpdf(value, -a * a, np.hypot(3, 0.1)), (-8, 8)) for value in y)
+        return sum(
+            on_grid(
+                lambda a, value=value: norm.logpdf(a, 0, 1.5) + norm.logpdf(value, -a * a, np.hypot(3, 0.1)), (-8, 8)
+            )
+            for value in y
+        )
 
     return model, truth
 
@@ -152,7 +172,9 @@ def hyperbola():
     def model(v, math):
         v("y", "Normal", v("a", "Normal", 0, 2) * v("b", "Normal", 0, 2), 0.03, obs=1.0)
 
-    return model, lambda: on_grid(lambda a: norm.logpdf(a, 0, 2) + norm.logpdf(1, 0, np.hypot(2 * a, 0.03)), (-14, 14), points=20001)
+    return model, lambda: on_grid(
+        lambda a: norm.logpdf(a, 0, 2) + norm.logpdf(1, 0, np.hypot(2 * a, 0.03)), (-14, 14), points=20001
+    )
 
 
 @problem

@@ -35,7 +35,9 @@ class Problem:
         special_cases = {
             "Logit": lambda name, logit, **rest: pm.Bernoulli(name, logit_p=logit, **rest),
             "Mixture": lambda name, weights, mean, sd, **rest: pm.NormalMixture(name, weights, mean, sd, **rest),
-            "Walk": lambda name, sd, shape: pm.GaussianRandomWalk(name, 0, sd, init_dist=pm.Normal.dist(0, sd), shape=shape),
+            "Walk": lambda name, sd, shape: pm.GaussianRandomWalk(
+                name, 0, sd, init_dist=pm.Normal.dist(0, sd), shape=shape
+            ),
         }
 
         def variable(name, family, *parameters, shape=None, obs=None):
@@ -54,7 +56,9 @@ class Problem:
 
         special_cases = {
             "Logit": lambda logit: dist.Bernoulli(logits=logit),
-            "Mixture": lambda weights, mean, sd: dist.MixtureSameFamily(dist.Categorical(weights), dist.Normal(mean, sd)),
+            "Mixture": lambda weights, mean, sd: dist.MixtureSameFamily(
+                dist.Categorical(weights), dist.Normal(mean, sd)
+            ),
         }
 
         def variable(name, family, *parameters, shape=None, obs=None):

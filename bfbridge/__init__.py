@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bfbridge.analyses.averaging import average, inclusion
     from bfbridge.analyses.comparison import Comparison, bayes_factor, compare
-    from bfbridge.analyses.groups import compare_groups
     from bfbridge.analyses.cross_check import CrossCheck, cross_check
+    from bfbridge.analyses.groups import compare_groups
     from bfbridge.analyses.nesting.point_null import savage_dickey
     from bfbridge.analyses.nesting.region_null import hypothesis
     from bfbridge.analyses.nesting.table import savage_dickey_table
@@ -51,6 +51,7 @@ _HOMES = {
     "spec": ("Hypothesis", "Spec", "load"),
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
@@ -62,4 +63,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOME_OF)
+    return __all__

@@ -123,13 +123,9 @@ def evidence_with(
 ) -> Evidence:
     """`evidence` for analyses: `model` may be a Source, and `null` pins some of its variables."""
     started = time.perf_counter()
-    if (
-        isinstance(model, Hypothesis)
-        and null is None
-        and (options.method == "exact" or (options.method, options.backend) == ("auto", None))
-    ):
-        if found := _closed_form(options, model, seed):
-            return replace(found, seconds=time.perf_counter() - started)
+    wants_exact = options.method == "exact" or (options.method, options.backend) == ("auto", None)
+    if wants_exact and isinstance(model, Hypothesis) and null is None and (found := _closed_form(options, model, seed)):
+        return replace(found, seconds=time.perf_counter() - started)
     from bfbridge.fitting import Fit
 
     rng, budget = np.random.default_rng(seed), options.budget()
@@ -186,7 +182,9 @@ def describe(fit: "Fit", method: str = "auto") -> Evidence:
     notes = list(target.notes)
     if target.layout.summed:
         notes.append(
-            f"The discrete {', '.join(repr(site.name) for site in target.layout.summed)} {'was' if len(target.layout.summed) == 1 else 'were'} summed out exactly."
+            "These discrete variables were summed out exactly: "
+            + ", ".join(repr(site.name) for site in target.layout.summed)
+            + "."
         )
     if (
         target.dim

@@ -35,7 +35,8 @@ def unnormalised(source: Source, null: Mapping[str, Any] | None = None) -> Targe
     sizes = {site.name: int(np.prod(site.free_shape)) for site in source.model.sites if not site.integers}
     if sum(sizes.values()) > MAX_PARAMETERS:
         raise ModelError(
-            f"The model has {sum(sizes.values()):,} parameters, most of them in '{max(sizes, key=sizes.__getitem__)}', and the limit is "
+            f"The model has {sum(sizes.values()):,} parameters, most of them in "
+            f"'{max(sizes, key=sizes.__getitem__)}', and the limit is "
             f"{MAX_PARAMETERS:,}. Integrate some out by hand, or drop variables that only serve prediction."
         )
     return Target.of(source.model, None if null is None else sources.pins(source, null))

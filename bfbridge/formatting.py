@@ -44,7 +44,8 @@ def from_log(log_value: float, log_error: float = 0.0, show_error: bool = True) 
     if not plain:
         text = (f"({text})" if "±" in text else text) + f"e{int(exponent):+d}"
     if log_error > 0.25 and show_error:
-        text += f" (within a factor of {from_log(log_error, show_error=False) if log_error > 9 else f'{math.exp(log_error):.1f}'})"
+        factor = from_log(log_error, show_error=False) if log_error > 9 else f"{math.exp(log_error):.1f}"
+        text += f" (within a factor of {factor})"
     return text
 
 
@@ -106,4 +107,5 @@ class Page(NamedTuple):
 
         table = line("th", self.header) * bool(self.header) + "".join(line("td", row) for row in self.rows)
         remarks = "".join(f"<p>{html.escape(text)}</p>" for text in self._remarks())
-        return f'<div class="bfbridge"><p><strong>{html.escape(self.title)}</strong></p><table>{table}</table>{remarks}</div>'
+        title = f"<p><strong>{html.escape(self.title)}</strong></p>"
+        return f'<div class="bfbridge">{title}<table>{table}</table>{remarks}</div>'

@@ -49,6 +49,7 @@ def resolve(method: Any) -> Any:
         return method
     if method not in METHODS:
         raise ModelError(
-            f"There is no method {method!r} for one model. Use one of {['exact', *METHODS]}; comparisons also take 'supermodel'."
+            f"There is no method {method!r} for one model. "
+            f"Use one of {['exact', *METHODS]}; comparisons also take 'supermodel'."
         )
     return METHODS[method]()

@@ -56,7 +56,8 @@ def _refuse_improper(target: Target, allowed: Collection[str]) -> list[str]:
     ]
     if refused := [name for name in improper if name not in allowed]:
         raise ModelError(
-            f"{quoted(refused)} {'has an improper prior' if len(refused) == 1 else 'have improper priors'}, so the evidence "
+            f"{quoted(refused)} {'has an improper prior' if len(refused) == 1 else 'have improper priors'}, "
+            "so the evidence "
             "is arbitrary. Use a proper prior or, if every compared model has this same one, pass "
             f"shared_improper={refused} to bayes_factor() or compare()."
         )
@@ -79,7 +80,7 @@ def _refuse_undeclared(target: Target, rng: np.random.Generator, budget: Budget)
     draws, harmless = target.sample_prior(rng, 2048), False
     if draws is not None:
         terms = target.pointwise(draws[: max(8, int(0.2 / target.seconds))], rng)
-        total = sum(terms[name].reshape(len(terms[name]), -1).sum(1) for name in undeclared)
+        total = np.sum([terms[name].reshape(len(terms[name]), -1).sum(1) for name in undeclared], axis=0)
         plausible = abs(log_mean(total)) < 0.02 + 5 * np.exp(total - log_mean(total)).std() / np.sqrt(len(total)) < 1
         harmless = bool(plausible) and (
             (not any(target.reads[name] for name in undeclared) and not total.any())
@@ -87,8 +88,10 @@ def _refuse_undeclared(target: Target, rng: np.random.Generator, budget: Budget)
         )
     if not harmless:
         raise ModelError(
-            f"The potential {quoted(undeclared)} changes the evidence in one way as part of the prior, which is then renormalised, "
-            f"and in another as part of the likelihood. Say which it is: potentials={{'{undeclared[0]}': 'prior'}} or 'likelihood'."
+            f"The potential {quoted(undeclared)} changes the evidence in one way as part of the prior, which "
+            "is then renormalised, "
+            "and in another as part of the likelihood. Say which it is: "
+            f"potentials={{'{undeclared[0]}': 'prior'}} or 'likelihood'."
         )
 
 
@@ -132,7 +135,8 @@ def _diffuse_note(target: Target, rng: np.random.Generator) -> list[str]:
         if np.isfinite(target.sites[name].safe_range[0]) and (np.abs(draws[:, columns]) > 20).mean() > 0.3
     ]
     return [
-        f"The prior of {quoted(names)} is very diffuse, and the Bayes factor depends on its width. Use one that you believe."
+        f"The prior of {quoted(names)} is very diffuse, and the Bayes factor depends on its width. "
+        "Use one that you believe."
     ] * bool(names)
 
 
@@ -170,26 +174,32 @@ def normalised(
         return replace(target, notes=tuple(notes))
     if tied := with_ancestors(target, suspects) & set(improper):
         raise ModelError(
-            f"The prior of {quoted(suspects)} has to be renormalised, but it depends on the improper {quoted(tied)}. Use a proper prior there."
+            f"The prior of {quoted(suspects)} has to be renormalised, but it depends on the improper "
+            f"{quoted(tied)}. Use a proper prior there."
         )
     for name in custom:
         _refuse_heavy_ends(part(target, [name]), name)
         # If the missing constant varies with the parents, no single number mends it.
         if target.reads[name] and not _is_one(mass := _measure(part(target, [name]), rng, budget)):
             raise ModelError(
-                f"The custom density of '{name}' has a log mass of {mass.log_value:.3g}, not 0, and what is missing may "
-                f"depend on {quoted(sorted(target.reads[name]))}. Normalise the density, or build it from a library distribution."
+                f"The custom density of '{name}' has a log mass of {mass.log_value:.3g}, not 0, and what is "
+                "missing may "
+                f"depend on {quoted(sorted(target.reads[name]))}. "
+                "Normalise the density, or build it from a library distribution."
             )
     budget.stage("measuring the prior's mass")
     mass = mass_of(tuple(suspects)) if mass_of else _measure(part(target, suspects), rng, budget)
     if mass.log_value == -np.inf:
         raise ModelError(
-            f"The prior of {quoted(suspects)} has no mass that could be found: its constraint or its parameters are never "
-            "valid, or its density is infinite in floating point. If a scale is pinned at zero, write the hierarchy in non-centred form."
+            f"The prior of {quoted(suspects)} has no mass that could be found: "
+            "its constraint or its parameters are never "
+            "valid, or its density is infinite in floating point. "
+            "If a scale is pinned at zero, write the hierarchy in non-centred form."
         )
     if custom and mass.error > 0.1:
         raise ModelError(
-            f"The mass of the custom density of {quoted(custom)} could not be measured, so it may be improper. Use a proper, normalised density."
+            f"The mass of the custom density of {quoted(custom)} could not be measured, so it may be "
+            "improper. Use a proper, normalised density."
         )
     if _is_one(mass) and not (restricted or potentials):
         return replace(target, notes=tuple(notes))
@@ -197,8 +207,10 @@ def normalised(
         {parent for name in suspects if name in target.sites for parent in target.reads[name]} - set(suspects)
     )
     notes.append(
-        f"The prior of {quoted(suspects)} has mass {np.exp(mass.log_value):.4g}, so it was renormalised, by {-mass.log_value:+.4g} nats."
-        + f" The restriction also alters the prior of {quoted(parents)}." * bool(parents)
+        f"The prior of {quoted(suspects)} has mass {np.exp(mass.log_value):.4g}, so it was renormalised, by "
+        f"{-mass.log_value:+.4g} nats."
+        + f" The restriction also alters the prior of {quoted(parents)}."
+        * bool(parents)
     )
     problems = tuple(f"In measuring the prior's mass: {problem}" for problem in mass.problems)
     return replace(

@@ -146,7 +146,8 @@ class Comparison(Displayed, Saveable):
         (best, _), *rest = self._records.items()
         factors = ", ".join(f"{from_log(-row['log_bf'], row['log_bf_error'])} over '{name}'" for name, row in rest)
         chances = ", ".join(
-            f"{probability_text(row['probability'], row['probability_error'])} for '{name}' (prior {row['prior_probability']:.3g})"
+            f"{probability_text(row['probability'], row['probability_error'])} for '{name}' (prior "
+            f"{row['prior_probability']:.3g})"
             for name, row in self._records.items()
         )
         models = list(self.evidences.values())
@@ -193,16 +194,19 @@ def combine(
     for name, log in zip(evidences, logs, strict=True):
         if math.isnan(log):
             raise ModelError(
-                f"'{name}' has no evidence of its own, as it came from a supermodel or has an improper prior. Compare the models themselves."
+                f"'{name}' has no evidence of its own, as it came from a supermodel or has an improper prior. "
+                "Compare the models themselves."
             )
     remarks = compatibility.check_same_data(evidences, same_data) + compatibility.automatic_prior_notes(evidences)
     if max(logs) == -math.inf:
         raise ModelError(
-            f"The data are impossible under every one of {list(evidences)}. Check the data, or add a model that allows them."
+            f"The data are impossible under every one of {list(evidences)}. "
+            "Check the data, or add a model that allows them."
         )
     if shared := compatibility.check_shared_improper(evidences, shared_improper):
         remarks.append(
-            f"The improper prior of {', '.join(map(repr, shared))} cancels in the ratio, but no model has an evidence of its own."
+            f"The improper prior of {', '.join(map(repr, shared))} cancels in the ratio, but no model has an "
+            "evidence of its own."
         )
     if shared or any(each.method == "supermodel" for each in evidences.values()):
         evidences = {name: replace(each, log_evidence=math.nan) for name, each in evidences.items()}

@@ -25,7 +25,8 @@ def check_same_data(evidences: Mapping[str, Evidence], vouched: bool) -> list[st
                     else "The values differ, or were transformed"
                 )
                 raise ModelError(
-                    f"'{first}' observes {reference} and '{name}' observes {fingerprint}, which are not the same data. {cause}. "
+                    f"'{first}' observes {reference} and '{name}' observes {fingerprint}, which are not the "
+                    f"same data. {cause}. "
                     "Observe the same values in both (LogNormal for y, in place of Normal for log y), or add the "
                     "Jacobian as a likelihood potential and pass same_data=True."
                 )
@@ -73,7 +74,8 @@ def check_shared_improper(evidences: Mapping[str, Evidence], names: Collection[s
         lacking = [model for model, each in evidences.items() if not is_improper(each, name)]
         if 0 < len(lacking) < len(evidences):
             raise ModelError(
-                f"The improper prior of '{name}' is not in '{lacking[0]}', so its arbitrary constant does not cancel. Give '{name}' a proper prior."
+                f"The improper prior of '{name}' is not in '{lacking[0]}', so its arbitrary constant does not "
+                f"cancel. Give '{name}' a proper prior."
             )
         shared += [name] * (not lacking)
     shapes = {model: _improper_shape(each, shared) for model, each in evidences.items()} if shared else {}
@@ -81,7 +83,8 @@ def check_shared_improper(evidences: Mapping[str, Evidence], names: Collection[s
         first, reference = next(iter(shapes.items()))
         if shape.shape != reference.shape or not np.allclose(shape, reference, atol=1e-9):
             raise ModelError(
-                f"The improper prior of {shared} differs between '{first}' and '{model}' in shape, support or density, so it does not cancel. Write it the same way in both."
+                f"The improper prior of {shared} differs between '{first}' and '{model}' in shape, support or "
+                "density, so it does not cancel. Write it the same way in both."
             )
     return shared
 
@@ -102,6 +105,7 @@ def automatic_prior_notes(evidences: Mapping[str, Evidence]) -> list[str]:
         for name in shared:
             if len(priors := dict.fromkeys(other.priors[name] for other in models)) > 1:
                 notes.append(
-                    f"The shared '{name}' has different priors ({' against '.join(priors)}), which also moves the Bayes factor. Set it in every model, or use null=."
+                    f"The shared '{name}' has different priors ({' against '.join(priors)}), which also moves "
+                    "the Bayes factor. Set it in every model, or use null=."
                 )
     return list(dict.fromkeys(notes))

@@ -220,7 +220,11 @@ class _Check:
             )
         source = self.sources[name][backend]
         draws = samplers.nuts(source, self.rng)
-        shared = {"shared_improper": self.options.shared_improper, "progressbar": False, "random_seed": self._seed()}
+        shared: dict[str, Any] = {
+            "shared_improper": self.options.shared_improper,
+            "progressbar": False,
+            "random_seed": self._seed(),
+        }
         try:
             return savage_dickey(draws, restrictions, model=source, method="conditional", **shared)
         except ModelError as reason:
@@ -242,7 +246,7 @@ class _Check:
                 seconds=sum(each.seconds for each in pair.evidences.values()),
             )
             if "supermodel" in self.methods:
-                keywords = vars(self.options) | {
+                keywords: dict[str, Any] = vars(self.options) | {
                     "method": "supermodel",
                     "random_seed": self._seed(),
                     "same_data": self.same_data,
@@ -280,7 +284,8 @@ def cross_check(
     methods = [methods] if isinstance(methods, str) else MODEL_METHODS + RATIO_METHODS if methods is None else methods
     if unknown := [method for method in methods if method not in ("exact", *MODEL_METHODS, *RATIO_METHODS)]:
         raise ModelError(f"There is no method {unknown[0]!r}. Use some of {[*MODEL_METHODS, *RATIO_METHODS]}.")
-    settings, seed = with_spec_improper(Options(**{"tol": 0.05} | options), models.values()), seed_of(random_seed)
+    options.setdefault("tol", 0.05)
+    settings, seed = with_spec_improper(Options(**options), models.values()), seed_of(random_seed)
     check = _Check(models, methods, replace(settings, progressbar=False), same_data, seed)
     style = "cross-check: {n_fmt} rows [{elapsed}]"
     rows = list(

@@ -66,7 +66,8 @@ def _at_point(evidence: Evidence, point: Mapping[str, Any]) -> tuple[float, floa
     )
     if not np.isfinite(prior):
         raise ModelError(
-            f"The prior density of '{evidence.name}' is zero or infinite at {dict(point)}. Choose a point inside its support."
+            f"The prior density of '{evidence.name}' is zero or infinite at {dict(point)}. "
+            "Choose a point inside its support."
         )
     return likelihood, prior - target.log_prior_mass
 

@@ -45,7 +45,8 @@ def _automatic_prior_note(term: Any) -> str:
     width = np.max(getattr(prior, "args", {}).get("sigma", np.nan))
     line = 'bmb.Prior("Normal", mu=0, sigma=' + ('bmb.Prior("HalfNormal", sigma=...))' if grouped else "...)")
     return (
-        f"'{_name(term)}' has Bambi's automatic prior, {prior}, of width {width:.3g}. The wider it is, the more the Bayes "
+        f"'{_name(term)}' has Bambi's automatic prior, {prior}, of width {width:.3g}. "
+        "The wider it is, the more the Bayes "
         f'factor favours the null. Set one that you believe, with priors={{"{term.name}": {line}}}.'
     )
 

@@ -30,7 +30,8 @@ def chains(fit: Any, source: Source | None = None, group: str = "posterior") -> 
         found = fit.dataset if found is None and getattr(fit, "name", None) == group else found
         if found is None or not {"chain", "draw"} <= set(found.dims):
             raise ModelError(
-                f"The draws have no '{group}' group with chain and draw dimensions. Pass the result of sampling the model."
+                f"The draws have no '{group}' group with chain and draw dimensions. "
+                "Pass the result of sampling the model."
             )
         dims = source.model.dims if source else {}
         return {
@@ -123,6 +124,7 @@ def positions(fit: Any, source: Source, target: Target, rng: np.random.Generator
     if outside.any(1).mean() > 0.5:
         name = max(target.slices, key=lambda name: outside[:, target.slices[name]].mean())
         raise ModelError(
-            f"Most draws of '{name}' lie outside its support, so they come from another model. Pass this model's own fit, or leave out the draws."
+            f"Most draws of '{name}' lie outside its support, so they come from another model. "
+            "Pass this model's own fit, or leave out the draws."
         )
     return found[~outside.any(1)]

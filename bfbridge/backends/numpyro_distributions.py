@@ -17,7 +17,7 @@ from bfbridge.target import Array, Bijection, bijections, host
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
 # JAX takes seconds to compile its gamma sampler, and NumPy needs none. Other families use their own samplers.
-_HOST_SAMPLERS: dict[type, tuple[tuple[str, ...], Callable[..., np.ndarray]]] = {
+_HOST_SAMPLERS: dict[Any, tuple[tuple[str, ...], Callable[..., np.ndarray]]] = {
     dist.Normal: (("loc", "scale"), lambda rng, loc, scale: loc + scale * rng.standard_normal(loc.shape)),
     dist.HalfNormal: (("scale",), lambda rng, scale: scale * abs(rng.standard_normal(scale.shape))),
     dist.LogNormal: (("loc", "scale"), lambda rng, loc, scale: np.exp(loc + scale * rng.standard_normal(loc.shape))),
@@ -58,7 +58,7 @@ def draw(fn: dist.Distribution, shape: tuple[int, ...], stream: Array) -> Array:
     """One draw of the given shape. `stream` is three integers that no other draw shares."""
     base = innermost(fn)
     family = next(
-        (each for each in _HOST_SAMPLERS if isinstance(base, each) and type(base).sample is each.sample), None
+        (each for each in _HOST_SAMPLERS if isinstance(base, each) and base.sample.__func__ is each.sample), None
     )
     if family:
         parameters = [jnp.broadcast_to(getattr(base, name), shape).astype(float) for name in _HOST_SAMPLERS[family][0]]

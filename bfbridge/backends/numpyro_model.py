@@ -160,7 +160,7 @@ def _plates(site: Message) -> tuple[str, ...] | None:
 
 
 def _observed(name: str, site: Message, facts: Mapping[tuple[str, str], Array]) -> tuple[Observed, np.ndarray]:
-    value, mask, scale, fn = facts[name, "value"], facts[name, "mask"], facts[name, "scale"], site["fn"]
+    value, mask, fn = facts[name, "value"], facts[name, "mask"], site["fn"]
     if value is None:
         raise ModelError(
             f"The obs= of '{name}' depends on a latent variable, so it is not data and its density may be part of "
@@ -232,7 +232,8 @@ def read(
             ) != "likelihood":
                 raise ModelError(
                     f"'{name}' is under handlers.scale, so its likelihood is raised to a power and is not normalised. "
-                    f"Remove the handler or, if these are frequency weights, pass potentials={{'{name}': 'likelihood'}}."
+                    "Remove the handler or, if these are frequency weights, pass "
+                    f"potentials={{'{name}': 'likelihood'}}."
                 )
             if families.normalisation(site["fn"]) == "custom":
                 notes.append(refusals.custom_likelihood_note(name))

@@ -19,7 +19,7 @@ Draw = Callable[[np.random.Generator, int, Values], np.ndarray]
 
 
 class Sampler:
-    """Draws one variable at a time, given its parents. Initial values play no part, and observed parents keep their data."""
+    """Draws each variable given its parents, with no initial values. Observed parents keep their data."""
 
     def __init__(
         self,

@@ -36,11 +36,13 @@ def _data(model: pm.Model, rv: Variable) -> np.ndarray:
     value = constant(model.rvs_to_values[rv])
     if value is None:
         raise ModelError(
-            f"The observed values of '{rv.name}' are random (a Minibatch, or another variable). Observe all of the data itself."
+            f"The observed values of '{rv.name}' are random (a Minibatch, or another variable). "
+            "Observe all of the data itself."
         )
     if np.isnan(value).any():
         raise ModelError(
-            f"The data of '{rv.name}' contain NaN. Drop those entries, or pass an array to observed= so that PyMC imputes them."
+            f"The data of '{rv.name}' contain NaN. "
+            "Drop those entries, or pass an array to observed= so that PyMC imputes them."
         )
     shape = priors.static_shape(rv)
     if 0 < value.size < np.prod(shape):
@@ -66,7 +68,8 @@ def _wide_start_note(rv: Variable) -> list[str]:
     starts = [each for each in rv.owner.inputs if each.owner and each.name is None and priors.family(each) == "Normal"]
     if priors.family(rv) in ("RandomWalk", "AutoRegressive") and "Normal(0, 100)" in map(priors.describe, starts):
         return [
-            f"'{rv.name}' starts from Normal(0, 100), PyMC's arbitrary default, and the evidence depends on that width. Set init_dist."
+            f"'{rv.name}' starts from Normal(0, 100), PyMC's arbitrary default, and the evidence depends on "
+            "that width. Set init_dist."
         ]
     return []
 
@@ -75,7 +78,8 @@ def read(model: pm.Model, potentials: Mapping[str, str], variables: Collection[s
     """`variables` names the `pm.Data` that become inputs, beside the observed data. The rest are frozen."""
     if any(type(rv.type).__name__ == "XTensorType" for rv in model.basic_RVs):
         raise ModelError(
-            "The model uses pymc.dims, whose variables bfbridge cannot read. Write them with the ordinary distributions."
+            "The model uses pymc.dims, whose variables bfbridge cannot read. "
+            "Write them with the ordinary distributions."
         )
     order = _parents_first(model.basic_RVs)
     free = [rv for rv in order if rv in model.free_RVs]
@@ -148,7 +152,8 @@ def read(model: pm.Model, potentials: Mapping[str, str], variables: Collection[s
     for name in names:
         if is_random([rebuilt[name]]):
             raise ModelError(
-                f"The density of '{name}' is random: it reads a Minibatch, or a variable that is not in the model. Use all of the data, and name every random variable."
+                f"The density of '{name}' is random: it reads a Minibatch, or a variable that is not in the "
+                "model. Use all of the data, and name every random variable."
             )
     graph = Graph(rebuilt)
 

@@ -175,7 +175,8 @@ def _lkj(rv: Variable) -> Prior:
             and family(spread) not in _POSITIVE
         ):
             raise ModelError(
-                f"The sd_dist of '{rv.name}' allows negative values, so the prior loses mass. Use a positive distribution, such as HalfNormal."
+                f"The sd_dist of '{rv.name}' allows negative values, so the prior loses mass. "
+                "Use a positive distribution, such as HalfNormal."
             )
     else:
         n, eta = given[-2:]
@@ -204,7 +205,8 @@ def _spatial(rv: Variable) -> Prior:
     sigma, eigenvalues = constant(given[1]), np.linalg.eigvalsh(np.diag(degrees) - weights)[1:]
     if sigma is None:
         raise ModelError(
-            f"'{rv.name}' is an ICAR with a random sigma, which its density leaves unnormalised. Keep sigma=1 and multiply the variable by your scale."
+            f"'{rv.name}' is an ICAR with a random sigma, which its density leaves unnormalised. "
+            "Keep sigma=1 and multiply the variable by your scale."
         )
     if eigenvalues[0] < 1e-9:
         raise ModelError(
@@ -243,7 +245,8 @@ def classify(rv: Variable, transform: Any, shape: tuple[int, ...], model_rvs: li
         return Prior("improper")
     if name == "Wishart" and transform is None:
         raise ModelError(
-            f"'{rv.name}' is a Wishart with no transform, so its entries are not tied into a covariance matrix. Use LKJCholeskyCov or WishartBartlett."
+            f"'{rv.name}' is a Wishart with no transform, so its entries are not tied into a covariance "
+            "matrix. Use LKJCholeskyCov or WishartBartlett."
         )
     if name in ("LKJCorr", "LKJCholeskyCov"):
         return _lkj(rv)

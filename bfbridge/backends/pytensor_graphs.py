@@ -29,7 +29,7 @@ jax.config.update("jax_enable_x64", _callers_x64)
 
 Variable = Any
 _NARROW = ("float16", "float32")
-PYTHON = Mode(linker="py", optimizer=None)  # Compiles nothing.
+PYTHON = Mode(linker="py", optimizer="None")  # Compiles nothing.
 
 
 def _is_narrow(variable: Variable) -> bool:
@@ -41,13 +41,13 @@ def _leaf(variable: Variable) -> Variable:
         return variable
     if isinstance(variable, SharedVariable):
         value = variable.get_value()
-        return pt.constant(value, dtype="float64" if variable.dtype in _NARROW else variable.dtype)
+        return pt.constant(value, dtype="float64" if _is_narrow(variable) else value.dtype)
     if isinstance(variable, Constant) and _is_narrow(variable):
         return pt.constant(variable.data, dtype="float64")
     return variable
 
 
-def _remake(node: Apply, inputs: list[Variable]) -> list[Variable]:
+def _remake(node: Any, inputs: list[Variable]) -> list[Variable]:
     op = node.op
     if isinstance(op, CheckAndRaise):
         # The JAX backend would drop the check, and give a finite density for an invalid parameter.
@@ -93,7 +93,7 @@ def is_random(outputs: Iterable[Variable]) -> bool:
     return any(type(each.type).__name__.startswith("Random") for each in ancestors(outputs))
 
 
-def constant(variable: Variable) -> np.ndarray | None:
+def constant(variable: Variable) -> Array:
     """The variable's value, or None if it depends on a random one."""
     if isinstance(variable, Constant):
         return variable.data
@@ -102,7 +102,7 @@ def constant(variable: Variable) -> np.ndarray | None:
     return None if is_random([variable]) else variable.eval(mode=PYTHON)
 
 
-def _perform(node: Apply, inputs: Sequence[Any]) -> list[np.ndarray]:
+def _perform(node: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
     storage: list[list[Any]] = [[None] for _ in node.outputs]
     typed = [
         np.asarray(value, each.dtype) if isinstance(each.type, pt.TensorType) else value
@@ -209,7 +209,7 @@ class Graph:
         return results if len(node.outputs) > 1 else [results]
 
     @staticmethod
-    def _call_native(node: Apply, inputs: list[Array]) -> list[Array]:
+    def _call_native(node: Any, inputs: list[Array]) -> list[Array]:
         shapes = [each.type.shape for each in node.outputs]
         if isinstance(node.op, Elemwise):
             shapes = [np.broadcast_shapes(*map(jnp.shape, inputs))] * len(shapes)

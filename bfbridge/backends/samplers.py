@@ -76,7 +76,8 @@ def pymc_smc(
     ]
     if awkward or not target.exact_prior_draws or not source.model.separable:
         raise NotApplicable(
-            f"'pymc-smc' would be wrong on the prior of '{(awkward or list(target.sites))[0]}', which is restricted, custom, circular or discrete. Use method='smc'."
+            f"'pymc-smc' would be wrong on the prior of '{(awkward or list(target.sites))[0]}', which is "
+            "restricted, custom, circular or discrete. Use method='smc'."
         )
     if any(np.isnan(pin).any() for pin in target.arguments["pins"].values()):
         raise NotApplicable("'pymc-smc' cannot pin part of a variable. Use method='smc'.")

@@ -83,9 +83,10 @@ def read(
         )
     from bfbridge.backends import numpyro_model
 
-    function, args, kwargs = model, tuple(model_args), dict(model_kwargs or {})
+    function: Any = model
+    args, kwargs = tuple(model_args), dict(model_kwargs or {})
     while isinstance(function, functools.partial):
-        function, args, kwargs = function.func, function.args + args, function.keywords | kwargs
+        args, kwargs, function = function.args + args, function.keywords | kwargs, function.func
     roles = dict(getattr(function, "bfbridge_potentials", {})) | roles
     name = getattr(function, "__name__", "model").replace("<lambda>", "model")
     return Source(
@@ -95,7 +96,8 @@ def read(
 
 def pins(source: Source, null: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The arrays, NaN where free, for a null such as {"delta": 0} or {"beta['age']": 0}."""
-    model, found = source.model, {}
+    model = source.model
+    found: dict[str, np.ndarray] = {}
     sites = {site.name: site for site in model.sites}
     if not null:
         raise ModelError("null= names no variable. Give one, as in null={'delta': 0}.")
@@ -128,7 +130,8 @@ def pins(source: Source, null: Mapping[str, Any]) -> dict[str, np.ndarray]:
                 raise ValueError("it is not a finite number")
         except (ValueError, IndexError, TypeError) as error:
             raise ModelError(
-                f"null= cannot set '{key}' to {value!r}: {error}. '{name}' has shape {site.shape}{f' and labels {labels}' if any(labels) else ''}."
+                f"null= cannot set '{key}' to {value!r}: {error}. "
+                f"'{name}' has shape {site.shape}{f' and labels {labels}' if any(labels) else ''}."
             ) from error
         if site.integers and np.any(np.nan_to_num(pin) % 1):
             raise ModelError(f"'{name}' is discrete, so null= cannot set it to {value!r}. Use a whole number.")
@@ -136,12 +139,14 @@ def pins(source: Source, null: Mapping[str, Any]) -> dict[str, np.ndarray]:
     for name, pin in found.items():
         if np.isnan(pin).any() and not sites[name].elementwise:
             raise ModelError(
-                f"The elements of '{name}' are tied by its {sites[name].family} prior, so fixing some leaves no prior for "
+                f"The elements of '{name}' are tied by its {sites[name].family} prior, so fixing some leaves "
+                "no prior for "
                 "the rest. Write the null as its own model, or condition on the value with savage_dickey()."
             )
         if np.any(source.to_reported(ones)[name] != ones[name]):
             raise ModelError(
-                f"Bambi gives '{name}' its prior at the predictors' means, not at zero, so pinning it is ambiguous. Build "
+                f"Bambi gives '{name}' its prior at the predictors' means, not at zero, so pinning it is "
+                "ambiguous. Build "
                 "the model with center_predictors=False, or use savage_dickey()."
             )
     return found

@@ -26,7 +26,7 @@ def _node(number: int) -> float:
 
 
 def _interpolation(t: Matrix, first: int, count: int) -> tuple[Matrix, Matrix, Matrix]:
-    """For a table of `count` nodes from number `first`: four rows for each t, their weights, and the weights' slopes."""
+    """In a table of `count` nodes from number `first`: each t's four rows, their weights, and their slopes."""
     place = np.nan_to_num(np.arcsinh(t / _REACH) / _SPACING - first)
     rate = ((place > 0) & (place < count - 1)) / (_SPACING * np.hypot(t, _REACH))
     place = place.clip(0, count - 1)

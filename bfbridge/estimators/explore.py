@@ -58,8 +58,9 @@ class Explorer:
 
     def start(self, count: int) -> Particles | None:
         """Particles at which the data are possible, or None if there seem to be none."""
-        found, tried = [], 0
-        while sum(map(len, found)) < count / 2 and tried * self.target.seconds < 3 and tried < 200 * count:
+        found: list[Matrix] = []
+        tried = 0
+        while sum(len(x) for x in found) < count / 2 and tried * self.target.seconds < 3 and tried < 200 * count:
             particles = self._place(self.seeds(tried or count), 0.0)
             found.append(particles.x[np.isfinite(particles.log_joint)])
             tried += len(particles.x)

@@ -72,8 +72,7 @@ class _Stack:
         for layer in self.layers:
             if isinstance(layer, Conditional):
                 least[layer.globals] = np.sqrt(0.03 / len(layer.globals))
-        last = self.layers[-1]
-        if isinstance(last, Marginal):
+        if self.layers and isinstance(last := self.layers[-1], Marginal):
             return Transport((*self.layers[:-1], last.guarded(least)))
         return Transport((*self.layers, Marginal.tails(least)))
 
@@ -113,6 +112,10 @@ class Fitter:
                         stack = stack.then(Affine.fit, found.drivers if rotated else found.globals, needed=True)
                         yield (stack.then(Affine.fit, mixes) if mixes else stack).then(Marginal.fit)
 
+        def paired(x: Matrix, score: Matrix, *pair: Matrix) -> Layer:
+            assert found
+            return found.paired(*pair)
+
         if found and dim > 12 and found.is_hierarchy:
             yield from hierarchical(found)
             yield from flat()
@@ -121,9 +124,7 @@ class Fitter:
             yield from hierarchical(found) if found else ()
         for pair in found.pairs() if found and found.coupled else ():
             for locals, partners in (pair, pair[::-1])[: 1 + (dim <= 12)]:
-                stack = start.then(lambda _, __, *pair: found.paired(*pair), locals, partners, needed=True).then(
-                    Affine.fit, None, needed=True
-                )  # type: ignore[union-attr]
+                stack = start.then(paired, locals, partners, needed=True).then(Affine.fit, None, needed=True)
                 yield stack.then(Affine.fit, dense).then(Marginal.fit)
         if 10 * dim < count and (dim <= 60 or not self.smooth):
             yield draws_alone.then(Marginal.fit, needed=True).then(Affine.fit, dense)

@@ -22,13 +22,15 @@ def prior_predictive_matches(target: Target, x: Matrix, rng: np.random.Generator
         seen.name for seen in model.observed
     ):
         raise NotApplicable(
-            "Only discrete data with no likelihood potential can be matched by simulation. Average the likelihood instead."
+            "Only discrete data with no likelihood potential can be matched by simulation. "
+            "Average the likelihood instead."
         )
     if target.layout.summed:
         names = tuple(site.name for site in target.layout.summed)
         if any(target.reads[name] & set(names) for name in target.slices):
             raise NotApplicable(
-                f"Continuous variables depend on the discrete {list(names)}, so simulation cannot match the data. Average the likelihood instead."
+                f"Continuous variables depend on the discrete {list(names)}, so simulation cannot match the "
+                "data. Average the likelihood instead."
             )
     values = target.constrain(x, rng, derived=False) or {"": x}
     if target.layout.summed:  # These were drawn given the data, and are wanted from their prior.
@@ -80,7 +82,8 @@ class Forward:
         problems = budget.shortfall(error)
         if useful < _FEWEST_USEFUL:
             problems = [
-                f"Only {useful:.0f} of {len(log_weights):,} prior draws were useful, so the value may be far too low. Use method='auto'."
+                f"Only {useful:.0f} of {len(log_weights):,} prior draws were useful, so the value may be far "
+                "too low. Use method='auto'."
             ]
             error = error if useful >= 10 else np.inf
         streams = np.array([log_mean(part) for part in np.array_split(log_weights, 16)])

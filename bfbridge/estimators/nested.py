@@ -46,7 +46,7 @@ def _replace_worst(densities: Callable[..., Any], steps: int, replaced: int, see
 
 @dataclass(frozen=True)
 class Nested:
-    """Independent runs of `live_points` each. `steps` slice moves make a new point; by default, 3 for each dimension and 3 more."""
+    """Independent runs of `live_points` each. `steps` slice moves make a new point; by default, 3 (dim + 1)."""
 
     live_points: int = 512
     steps: int | None = None

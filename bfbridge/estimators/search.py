@@ -108,7 +108,7 @@ class Search:
         return Found(reference, tuned)
 
     def _peaks(self, pool: Pool, count: int) -> Matrix:
-        """Where climbs from the prior end. Some first follow the likelihood alone, which may peak far out in the prior's tail."""
+        """Where climbs from the prior end. Some first follow the likelihood alone, far into the prior's tail."""
         seeds = self.explorer.seeds(count)
         seeds[: count // 4] = scouts.climb(partial(self._evaluate, beta=1e12), seeds[: count // 4], pool, 20)
         return scouts.climb(self._evaluate, seeds, pool, 40)
@@ -139,4 +139,4 @@ class Search:
             "Every search found more modes, so some are probably still missing. If they are relabellings of one "
             "another, order the components; otherwise narrow the prior."
         )
-        return found._replace(problems=(problem,))
+        return found and found._replace(problems=(problem,))

@@ -33,7 +33,7 @@ class Structure:
     rng: np.random.Generator
 
     def _bending(self, moved: Matrix | float) -> Matrix:
-        """How much the curvature along the moved coordinates depends on each one, from second differences of the score."""
+        """How much the curvature along the moved coordinates depends on each, by second differences of the score."""
         at, one, other = self.rng.integers(len(self.x), size=(3, 32))
         step = 0.05 * (self.x[one] - self.x[other]) * moved
         ahead, behind = np.split(self.evaluate(np.vstack([self.x[at] + step, self.x[at] - step]))[1], 2)

@@ -1,6 +1,8 @@
 """Plain SMC and AIS from the prior. They use no reference, so they are second opinions on the default."""
 
+import operator
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -20,7 +22,7 @@ from bfbridge.estimators.explore import Explorer, Stage
 from bfbridge.estimators.layers import Matrix
 from bfbridge.estimators.paths import FromPrior, leapfrog_steps, move
 from bfbridge.stacks import pareto_k
-from bfbridge.target import Target
+from bfbridge.target import Array, Target
 
 _MAX_ELEMENTS = 2**21
 
@@ -43,7 +45,7 @@ class _Tempering:
         ]
 
     def _run(
-        self, target: Target, stages: list[Stage], x: Matrix, rng: np.random.Generator, budget: Budget
+        self, target: Target, stages: list[Stage], x: Array, rng: np.random.Generator, budget: Budget
     ) -> tuple[Matrix, Matrix]:
         """One replicate: final positions, and log weights whose mean estimates the evidence without bias."""
         log_weights, likelihood, beta, particles = np.zeros(len(x)), target.densities(x)[1], 0.0, None
@@ -77,10 +79,11 @@ class _Tempering:
             each = sum(1 + leapfrog_steps(stage.step, 8) for stage in stages) * (target.seconds + 5e-8 * target.dim)
             while count > 16 and not budget.allows(REPLICATES * count * each, target.seconds):
                 count //= 2
-            jobs = [(target.sample_prior(child, count), child) for child in rng.spawn(REPLICATES)]
-            runs += budget.map(
-                lambda job, stages=stages: self._run(target, stages, *job, budget), jobs, REPLICATES * count * each
-            )  # type: ignore[misc]
+            jobs = [
+                partial(self._run, target, stages, target.sample_prior(child, count), child, budget)
+                for child in rng.spawn(REPLICATES)
+            ]
+            runs += budget.map(operator.call, jobs, REPLICATES * count * each)
             replicates = np.array([log_mean(log_weights) for _, log_weights in runs])
             value, error = combine(replicates)
             budget.stage(f"{len(runs)} replicates of {count}, error {error:.2g}")
@@ -110,7 +113,8 @@ class _Tempering:
             # A few lucky replicates carry the mean, so their spread on the log scale is the honest figure.
             error = max(error, float(np.nan_to_num(np.var(replicates) / 2 + np.std(replicates), nan=np.inf)))
             problems = [
-                "A few particles carry the estimate, so it is probably too low. Use method='auto', or raise max_seconds."
+                "A few particles carry the estimate, so it is probably too low. "
+                "Use method='auto', or raise max_seconds."
             ]
         diagnostics = summarise(log_weights, replicates, shape) | {
             "temperatures": len({stage.beta for stage in stages})

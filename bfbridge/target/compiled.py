@@ -44,12 +44,13 @@ def _open(closed: Any) -> tuple[core.Jaxpr, list[Array]]:
     jaxpr, variables, values = closed.jaxpr, list(closed.jaxpr.constvars), list(closed.consts)
 
     def lift(atom: Any) -> Any:
-        if isinstance(atom, core.Literal) and jnp.issubdtype(atom.aval.dtype, np.floating):
-            if atom.aval.shape or (abs(float(atom.val)) not in _INLINE_NUMBERS and not np.isnan(atom.val)):
-                variables.append(core.Var(atom.aval))
-                values.append(np.asarray(atom.val, atom.aval.dtype))
-                return variables[-1]
-        return atom
+        if not hasattr(atom, "val") or not jnp.issubdtype(atom.aval.dtype, np.floating):
+            return atom
+        if not atom.aval.shape and (abs(float(atom.val)) in _INLINE_NUMBERS or np.isnan(atom.val)):
+            return atom
+        variables.append(core.Var(atom.aval))
+        values.append(np.asarray(atom.val, atom.aval.dtype))
+        return variables[-1]
 
     equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in jaxpr.eqns]
     return jaxpr.replace(constvars=[], invars=[*variables, *jaxpr.invars], eqns=equations), values
@@ -80,7 +81,7 @@ def _structure(thing: Any) -> Hashable:
     return thing if isinstance(thing, Hashable) else object()
 
 
-def _load(jaxpr: core.Jaxpr, varying: set[Any]) -> tuple[float, float]:
+def _load(jaxpr: Any, varying: set[Any]) -> tuple[float, float]:
     """The nanoseconds and array elements that one particle costs. Work on the data alone is shared."""
     nanoseconds = elements = 0.0
     for eqn in jaxpr.eqns:
@@ -157,7 +158,9 @@ class Program:
 
             def whole(constants: Any, inputs: Any, *arguments: Any) -> Any:
                 def function(*row: Any) -> Any:
-                    return outputs.unflatten(jax.core.eval_jaxpr(jaxpr, [], *jax.tree.leaves((constants, inputs, row))))
+                    return jax.tree.unflatten(
+                        outputs, jax.core.eval_jaxpr(jaxpr, [], *jax.tree.leaves((constants, inputs, row)))
+                    )
 
                 return wrap(function, *static, *arguments)
 
@@ -183,11 +186,11 @@ class Program:
                 chunk = [leaf[start : start + self.batch] for leaf in leaves]
                 if start + self.batch > count:
                     chunk = [leaf[np.arange(self.batch) % len(leaf)] for leaf in chunk]
-                arguments = structure.unflatten(chunk)
+                arguments = jax.tree.unflatten(structure, chunk)
                 run = run or self.executable(wrap or _each_row, inputs, *arguments)
                 results, outputs = jax.tree.flatten(run(*arguments))
                 parts.append([np.asarray(result) for result in results])
-        return outputs.unflatten([np.concatenate(column)[:count] for column in zip(*parts, strict=True)])
+        return jax.tree.unflatten(outputs, [np.concatenate(column)[:count] for column in zip(*parts, strict=True)])
 
 
 def _each_row(function: Callable[..., Any], *rows: Any) -> Any:

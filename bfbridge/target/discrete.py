@@ -105,7 +105,7 @@ def _links(terms: Callable[[Array, int], Array], low: Array, width: Array, site:
         spelled = (np.arange(len(members)) >> np.arange(bits)[:, None] & 1).astype(bool)
         changed = np.zeros((2 * bits + 1, len(site)), bool)
         changed[1:, members] = np.concatenate([spelled, ~spelled])
-        moved = np.zeros(1, bool)
+        moved: Array = False
         for probe in range(_PROBES):
             base, shift = rng.integers(width), rng.integers(1, np.maximum(width, 2))
             values = terms(low + (base + shift * changed) % width, probe)
