@@ -49,6 +49,8 @@ class Explanation(Displayed):
 def _at_point(evidence: Evidence, point: Mapping[str, Any]) -> tuple[float, float]:
     """The log likelihood and the log prior."""
     target = evidence.fit.target
+    if not target.sites:
+        return float(target.densities(np.zeros((1, 0)))[1][0]), 0.0
     needed = [name for name in target.sites if name in target.layout.prior_terms]
     if missing := [name for name in needed if name not in point]:
         raise ModelError(

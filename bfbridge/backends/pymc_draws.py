@@ -1,5 +1,6 @@
 """Forward draws from a PyMC model, by its own NumPy samplers and with nothing to compile."""
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 
-from bfbridge.backends.pytensor_graphs import PYTHON, Variable, is_random, rebuild
+from bfbridge.backends.pytensor_graphs import PYTHON, Variable, interpret, is_random, perform, rebuild
 from bfbridge.target import Values
 
 Draw = Callable[[np.random.Generator, int, Values], np.ndarray]
@@ -55,29 +56,49 @@ class Sampler:
         parents = {others[each]: each for each in ancestors([rv], blockers=list(others)) if each in others}
         shape = self._shapes[name]
         one_by_one = _one_by_one(rv, parents, shape)
-        if not isinstance(rv.owner.op, RandomVariable) or not hasattr(rv.owner.op, "rng_fn"):
+        op = rv.owner.op
+        scalar = re.fullmatch(r"\[rng\],\[size\](,\(\))+->\[rng\],\(\)", getattr(op, "extended_signature", None) or "")
+        if not (
+            isinstance(op, RandomVariable)
+            or (scalar and hasattr(op, "rv_op") and "Custom" not in str(type(op).__mro__))
+        ):
             return one_by_one
         slots = {key: pt.tensor(dtype=_wide(parent), shape=self._shapes[key]) for key, parent in parents.items()}
         parameters = rebuild(rv.owner.op.dist_params(rv.owner), {parents[key]: slot for key, slot in slots.items()})
         if is_random(parameters):
             return one_by_one
+        sample = _as_rng_fn(op, parameters) if scalar else op.rng_fn
         batches = {key: pt.tensor(dtype=slot.dtype, shape=(None, *slot.type.shape)) for key, slot in slots.items()}
         batched = vectorize_graph(parameters, {slots[key]: batches[key] for key in slots})
-        compute = pytensor.function(list(batches.values()), batched, mode=PYTHON, on_unused_input="ignore")
         size = shape[: len(shape) - rv.owner.op.ndim_supp]
 
         def all_at_once(rng: np.random.Generator, count: int, values: Values) -> np.ndarray:
             try:
-                found = compute(*(np.asarray(values[key], batch.dtype) for key, batch in batches.items()))
+                found = interpret(batched, {batch: values[key] for key, batch in batches.items()})
                 found = [
                     each[None] if each.ndim == plain.ndim else each
                     for each, plain in zip(found, parameters, strict=True)
                 ]
-                return np.asarray(rv.owner.op.rng_fn(rng, *found, (count, *size)), float).reshape(count, *shape)
+                found = [
+                    np.expand_dims(each, tuple(range(1, 2 + len(size) - each.ndim))) if scalar else each
+                    for each in found
+                ]
+                return np.asarray(sample(rng, *found, (count, *size)), float).reshape(count, *shape)
             except (ValueError, TypeError, IndexError):  # One invalid parameter, or a sampler that takes no batches.
                 return one_by_one(rng, count, values)
 
         return all_at_once
+
+
+def _as_rng_fn(op: Any, parameters: list[Variable]) -> Callable[..., np.ndarray]:
+    """Like `rng_fn`, for a scalar distribution that PyMC writes as a graph."""
+    node = op.rv_op(*(pt.vector(dtype=each.dtype) for each in parameters), size=(pt.lscalar(),)).owner
+
+    def sample(rng: np.random.Generator, *arguments: Any) -> np.ndarray:
+        flat = [np.broadcast_to(each, arguments[-1]).ravel() for each in arguments[:-1]]
+        return perform(node, [np.random.default_rng(rng.integers(2**62)), flat[0].shape, *flat])[-1]
+
+    return sample
 
 
 def _wide(variable: Variable) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import JAX, Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph import Apply, Constant, FunctionGraph
@@ -102,14 +103,25 @@ def constant(variable: Variable) -> Array:
     return None if is_random([variable]) else variable.eval(mode=PYTHON)
 
 
-def _perform(node: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
+def perform(node: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
     storage: list[list[Any]] = [[None] for _ in node.outputs]
     typed = [
         np.asarray(value, each.dtype) if isinstance(each.type, pt.TensorType) else value
         for value, each in zip(inputs, node.inputs, strict=True)
     ]
+    if isinstance(node.op, OpFromGraph):  # Its own `perform` would compile the inner graph.
+        return interpret(node.op.inner_outputs, dict(zip(node.op.inner_inputs, typed, strict=True)))
     node.op.perform(node, typed, storage)
     return [cell[0] for cell in storage]
+
+
+def interpret(outputs: Sequence[Variable], inputs: Mapping[Variable, Any]) -> list[Any]:
+    """Run a graph op by op in NumPy, which for a few calls is quicker than building a function."""
+    known = dict(inputs)
+    for node in toposort(outputs):
+        arguments = [each.data if isinstance(each, Constant) else known[each] for each in node.inputs]
+        known.update(zip(node.outputs, perform(node, arguments), strict=True))
+    return [each.data if isinstance(each, Constant) else known[each] for each in outputs]
 
 
 @dataclass(frozen=True)
@@ -123,13 +135,13 @@ class _Native:
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         if isinstance(self.op, Elemwise):
-            return _perform(self.node, inputs) if not inputs[0].ndim else _vectorised(self.node, inputs)
+            return perform(self.node, inputs) if not inputs[0].ndim else _vectorised(self.node, inputs)
         batch = inputs[0].shape[: inputs[0].ndim - self.ranks[0]]
         results = [np.full(batch + shape, np.nan) for shape in self.shapes]
         for index in np.ndindex(batch):
             row = [each[index] for each in inputs]
             try:
-                for result, value in zip(results, _perform(self.node, row), strict=True):
+                for result, value in zip(results, perform(self.node, row), strict=True):
                     result[index] = value
             except (ValueError, ArithmeticError):
                 continue  # Far-flung proposals may leave the function's domain; NaN rejects them.
@@ -138,7 +150,7 @@ class _Native:
 
 def _vectorised(node: Apply, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     flat = [each.ravel() for each in np.broadcast_arrays(*inputs)]
-    results = _perform(node.op.make_node(*(pt.vector(dtype=each.dtype.name) for each in flat)), flat)
+    results = perform(node.op.make_node(*(pt.vector(dtype=each.dtype.name) for each in flat)), flat)
     return [result.reshape(np.broadcast_shapes(*map(np.shape, inputs))) for result in results]
 
 
@@ -219,6 +231,6 @@ class Graph:
                 for each, value in zip(node.inputs, inputs, strict=True)
             ]
             with np.errstate(all="ignore"):
-                shapes = [np.shape(result) for result in _perform(node, trial)]
+                shapes = [np.shape(result) for result in perform(node, trial)]
         results = [jax.ShapeDtypeStruct(shape, each.dtype) for shape, each in zip(shapes, node.outputs, strict=True)]
         return host.call(_Native(node.op, tuple(map(jnp.ndim, inputs)), tuple(shapes), node), results, *inputs)

@@ -28,8 +28,8 @@ from bfbridge.target import Target
 
 _MAX_ATTEMPTS = 6
 _MAX_TEMPERATURES = 1000
-_FINEST_ERROR = 1e-4
-_CHEAP_SECONDS = 0.1
+_FINEST_ERROR = 2e-4
+_CHEAP_SECONDS = 0.05
 _ADVICE = " Raise max_seconds, reparameterise the model, or compare with method='smc'."
 
 
@@ -92,8 +92,8 @@ class _Trial:
         """Extend the replicates until the error is small. If the weights are poor, stop and give their log variance."""
         replicates, path = self.replicates, self.replicates.path
         budget, temperatures = path.budget, len(replicates.schedule.betas) - 2
-        cheap = budget.spent + max(_CHEAP_SECONDS, min(budget.spent, 3.0)) if budget.polish else 0.0
-        each = 2 ** int(np.log2(np.clip(_CHEAP_SECONDS / replicates.seconds(1), 32, 1024 if budget.polish else 64)))
+        cheap = budget.spent + max(_CHEAP_SECONDS, min(budget.spent / 2, 3.0)) if budget.polish else 0.0
+        each = 2 ** int(np.log2(np.clip(_CHEAP_SECONDS / replicates.seconds(1), 32, 512 if budget.polish else 64)))
         while True:
             replicates.extend(each)
             estimate, poor = self.judge()

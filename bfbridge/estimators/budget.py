@@ -92,7 +92,7 @@ class Budget:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             try:
                 return list(pool.map(np.errstate(all="ignore")(function), items))
-            except KeyboardInterrupt:
+            except BaseException:  # Ctrl-C, or one job's failure, stops the other jobs at their next step.
                 self._cancelled = True
                 raise
 

@@ -177,6 +177,7 @@ def test_ctrl_c_stops_the_work_and_the_progress_bar_goes_to_stderr(capsys):
     model = mean_in_pymc()
     estimate(model, method="smc", tol=0.1)
     before = threading.active_count()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits 'ignore'.
     alarm = threading.Timer(2.5, os.kill, (os.getpid(), signal.SIGINT))
     alarm.start()
     with pytest.raises(KeyboardInterrupt):
