@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.pytensorf import collect_default_updates, reseed_rngs
 from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
@@ -56,9 +57,8 @@ class Sampler:
         parents = {others[each]: each for each in ancestors([rv], blockers=list(others)) if each in others}
         shape = self._shapes[name]
         one_by_one = _one_by_one(rv, parents, shape)
-        op = rv.owner.op
-        scalar = re.fullmatch(r"\[rng\],\[size\](,\(\))+->\[rng\],\(\)", getattr(op, "extended_signature", None) or "")
-        if not (
+        op, scalar = rv.owner.op, _is_scalar_graph(rv.owner.op)
+        if not (scalar or isinstance(op, RandomVariable)):
             isinstance(op, RandomVariable)
             or (scalar and hasattr(op, "rv_op") and "Custom" not in str(type(op).__mro__))
         ):
@@ -90,8 +90,15 @@ class Sampler:
         return all_at_once
 
 
+def _is_scalar_graph(op: Any) -> bool:
+    """Whether this is one of PyMC's own distributions of scalars that it writes as a graph, such as Cauchy."""
+    signature = getattr(op, "extended_signature", None) or ""
+    own = hasattr(op, "rv_op") and not isinstance(op, CustomSymbolicDistRV)
+    return own and bool(re.fullmatch(r"\[rng],\[size](,\(\))+->\[rng],\(\)", signature))
+
+
 def _as_rng_fn(op: Any, parameters: list[Variable]) -> Callable[..., np.ndarray]:
-    """Like `rng_fn`, for a scalar distribution that PyMC writes as a graph."""
+    """Like `rng_fn`, for such a distribution."""
     node = op.rv_op(*(pt.vector(dtype=each.dtype) for each in parameters), size=(pt.lscalar(),)).owner
 
     def sample(rng: np.random.Generator, *arguments: Any) -> np.ndarray:

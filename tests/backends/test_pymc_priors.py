@@ -101,6 +101,7 @@ def test_the_note_gives_the_size_of_a_mend():
         (lambda: pm.ICAR("x", PATH, sigma=pm.HalfNormal("s")), "'x'.*random sigma"),
         (lambda: pm.CustomDist("x", pm.Gamma("s", 9, 9), logp=kernel), "custom density of 'x'.*'s'"),
         (lambda: pm.CustomDist("x", logp=lambda x: -0.4 * pt.log1p(x**2)), "'x'.*improper"),
+        (lambda: pm.Normal("x", 0, pm.Data("s", -1.0)), "'x'.*never valid"),
         (lambda: pm.Multinomial("x", 5, [0.5, 0.5]), "'x'.*Binomials"),
     ],
 )

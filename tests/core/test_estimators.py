@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
 import bfbridge as bfb
 from benchmarks import hard
@@ -88,6 +88,12 @@ def test_stated_errors_cover_real_ones(method, tol, make):
     assert np.mean(np.abs(misses) <= 2 * errors) >= 0.8
     assert errors.mean() <= 3 * np.sqrt(np.mean(misses**2))
     assert abs(misses.mean()) <= 4 * errors.mean() / np.sqrt(20)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e-5])
+def test_a_mode_far_out_in_a_narrow_priors_tail(scale):
+    model = Problem(lambda v, math: v("y", "Normal", v("x", "Cauchy", 0, scale), 1.0, obs=5.0), None)
+    assert_close(estimate(model.build("numpyro")), np.log(special.voigt_profile(5, 1, scale)))
 
 
 def test_nested_sampling_handles_plateaus_and_impossible_regions():

@@ -220,7 +220,7 @@ def gaussian_process(rng):
         ]
         return fit + norm.logpdf(p, [0, 0, -1.5], 0.5).sum(1)
 
-    return pymc, model, lambda: around_mode(log_f, [0, 0, -1.5], 13)
+    return pymc, model, lambda: around_mode(log_f, [0, 0, -1.5], 23)
 
 
 @entry

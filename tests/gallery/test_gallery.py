@@ -5,7 +5,14 @@ import pytest
 from tests.checks import assert_close, estimate
 from tests.gallery.gallery import GALLERY
 
-QUICK = {"ordinal_regression", "censored_survival", "correlated_slopes", "autoregression", "missing_predictor"}
+QUICK = {
+    "ordinal_regression",
+    "censored_survival",
+    "correlated_slopes",
+    "autoregression",
+    "missing_predictor",
+    "crossed_effects",
+}
 
 
 @pytest.mark.filterwarnings("ignore")

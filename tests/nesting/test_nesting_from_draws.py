@@ -110,3 +110,9 @@ def test_the_picture_of_a_saved_result_marks_both_ordinates(tmp_path):
     ax = bfb.plot_savage_dickey(bfb.load_result(tmp_path / "ratio.json"), ax=Figure().subplots())
     heights = [line.get_ydata()[0] for line in ax.get_legend_handles_labels()[0]]
     np.testing.assert_allclose(heights, [stats.norm.pdf(0), stats.norm.pdf(0, 0.3, 0.3)], rtol=0.1)
+
+
+def test_the_error_covers_a_cusp():
+    prior, posterior = stats.laplace(0, 3), stats.laplace(0, 1)
+    found = [bfb.savage_dickey(fit_of({"x": posterior}, seed=seed), "x", prior=prior) for seed in range(10)]
+    assert all(abs(each.log_bf10 + np.log(3)) <= 4 * each.error for each in found)

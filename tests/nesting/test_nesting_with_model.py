@@ -162,3 +162,11 @@ def test_the_conditional_average_from_nuts(backend):
     null = spec["equal"].nested_in(spec["different"])
     found = bfb.savage_dickey(fit, null, model=spec["different"], backend=backend, method="conditional", **QUIET)
     agrees(found, bfb.compare(spec, **QUIET).bayes_factor("different", "equal").log_bf10, 0.1)
+
+
+def test_a_quantity_that_rises_and_falls_is_refused():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") + pm.Normal("b"), observed=0.5)
+    draws = dict(zip("ab", np.random.default_rng(0).normal(size=(2, *SHAPE)), strict=True))
+    with pytest.raises(bfb.ModelError, match=r"a \* b"):
+        bfb.savage_dickey(draws, "a * b", 0.3, model=model, **QUIET)

@@ -125,7 +125,7 @@ def test_a_prior_that_moves_far_is_estimated_again():
     assert not curve.reweighted.any()
 
 
-@pytest.mark.parametrize("narrowest", [1e-3, pytest.param(1e-5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("narrowest", [1e-3, 1e-5])
 def test_a_spike_that_the_wide_prior_lacks(narrowest):
     def model(y, scale=1.0):
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Cauchy(0, scale)), 1), obs=y)

@@ -61,17 +61,18 @@ def _power(volumes: np.ndarray, count: int) -> float:
     return float(1 / np.mean(np.log(volumes[count] / np.maximum(volumes[:count], 1e-300))))
 
 
-def _local_fit(z: np.ndarray, grid: np.ndarray, cell: float) -> tuple[float, np.ndarray]:
+def _local_fit(z: np.ndarray, grid: np.ndarray, cell: float, cusp: bool = False) -> tuple[float, np.ndarray]:
     """Fit a log-quadratic density within the unit ball by local likelihood (Loader, 1996).
 
     `grid` covers the part of the ball that is in the support. Returns the log density at the centre, and each
-    draw's influence on it.
+    draw's influence on it. `cusp` allows a corner at the centre, as a Laplace prior has.
     """
 
     def terms(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns = np.column_stack([np.ones(len(points)), points])
         pairs = itertools.combinations_with_replacement(columns.T, 2)
-        return (1 - (points**2).sum(1)) ** 3, np.column_stack([a * b for a, b in pairs])
+        corner = [np.abs(points).sum(1)] * cusp
+        return (1 - (points**2).sum(1)) ** 3, np.column_stack([a * b for a, b in pairs] + corner)
 
     near = (z**2).sum(1) < 1
     (kernel, basis), (grid_kernel, grid_basis) = terms(z[near]), terms(grid)
@@ -101,14 +102,16 @@ def _smoothed(x: np.ndarray, whitening: np.ndarray, leading: tuple[int, ...]) ->
     narrowest = np.sort(np.linalg.norm(z, axis=1))[min(_NEAREST * size**2, count // 3)]
     radii = max(_WIDEST, 2 * narrowest) * 0.5 ** np.arange(0, 40, 0.5)
     low, high = np.minimum(x.min(0), 0), np.maximum(x.max(0), 0)  # The draws' range stands for the support.
-    fits: list[tuple[float, np.ndarray]] = []
-    for radius in radii[radii >= narrowest][::-1]:
+    radii = radii[radii >= narrowest][::-1]
+
+    def fit(radius: float, cusp: bool = False) -> tuple[float, np.ndarray]:
         places = radius * grid @ np.linalg.inv(whitening)
         value, influence = _local_fit(
-            z / radius, grid[((places >= low) & (places <= high)).all(1)], 2**size / len(cube)
+            z / radius, grid[((places >= low) & (places <= high)).all(1)], 2**size / len(cube), cusp
         )
-        value -= size * np.log(radius)
-        fits.append((value, influence))
+        return value - size * np.log(radius), influence
+
+    fits = [fit(radius) for radius in radii]
     noise = np.sqrt(_inflation(fits[len(fits) // 2][1].reshape(leading)) / count)
 
     def agrees(index: int) -> bool:
@@ -123,6 +126,12 @@ def _smoothed(x: np.ndarray, whitening: np.ndarray, leading: tuple[int, ...]) ->
     (value, influence), (narrower, theirs) = fits[chosen], fits[max(chosen - 1, 0)]
     # What smoothing may still hide is judged from the next narrower fit.
     error = np.hypot(stacks.mean_error(theirs.reshape(leading)), value - narrower)
+    if ((low < 0) & (high > 0)).all() and np.mean(z[:, 0] < 0) * np.mean(z[:, 0] > 0) > 0.02:
+        # Smoothing rounds off a corner. If a wide fit finds a peak this sharp, what a corner would add is error too.
+        wide = min(chosen + 3, len(fits) - 1)
+        pointed, its = fit(radii[wide], cusp=True)
+        if pointed - fits[wide][0] > 3 * noise * np.std(its - fits[wide][1]):
+            error = np.hypot(error, 0.6 * max(min(pointed, fit(radii[chosen], cusp=True)[0] + error) - value, 0))
     return Measured(value + float(np.linalg.slogdet(whitening)[1]), float(error))
 
 
