@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
+from scipy import stats
 
 from bfbridge.errors import ModelError
 from bfbridge.estimators.auto import Auto
@@ -218,9 +219,23 @@ def normalised(
     )
 
 
+def _draws_follow_density(target: Target, rng: np.random.Generator) -> bool:
+    """Stein's identity: under the density, f' + f * score averages zero for any bounded f."""
+    if (x := target.sample_prior(rng, 1024 if target.seconds < 1e-3 else 64)) is None:
+        return False
+    smooth = np.setdiff1d(
+        np.flatnonzero(((x > target.safe_range[0]) & (x < target.safe_range[1])).all(0)), target.stepped
+    )
+    score, spread = target.gradients(x, 0.0).gradient[:, smooth], stats.iqr(x[:, smooth], axis=0)
+    odd = np.tanh((x[:, smooth] - np.median(x[:, smooth], axis=0)) / spread)
+    even = 1 - odd**2
+    terms = np.hstack([even + odd * score * spread, even * (score * spread - 2 * odd)])
+    return bool(np.all(np.abs(terms.mean(0)) < 5.5 * terms.std(0) / np.sqrt(len(x))))
+
+
 def with_exact_draws(target: Target, rng: np.random.Generator, budget: Budget) -> Target:
     """For methods that start from the prior: if its own sampler will not do, draw from it as from a posterior."""
-    if not target.dim or (target.exact_prior_draws and target.sample_prior(rng, 1) is not None):
+    if not target.dim or (target.exact_prior_draws and _draws_follow_density(target, rng)):
         return target
     return replace(
         target, prior_sampler=Auto()(part(target, target.layout.prior_terms), rng, budget).draw, exact_prior_draws=True

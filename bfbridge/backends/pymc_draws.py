@@ -59,9 +59,6 @@ class Sampler:
         one_by_one = _one_by_one(rv, parents, shape)
         op, scalar = rv.owner.op, _is_scalar_graph(rv.owner.op)
         if not (scalar or isinstance(op, RandomVariable)):
-            isinstance(op, RandomVariable)
-            or (scalar and hasattr(op, "rv_op") and "Custom" not in str(type(op).__mro__))
-        ):
             return one_by_one
         slots = {key: pt.tensor(dtype=_wide(parent), shape=self._shapes[key]) for key, parent in parents.items()}
         parameters = rebuild(rv.owner.op.dist_params(rv.owner), {parents[key]: slot for key, slot in slots.items()})

@@ -111,6 +111,7 @@ def perform(node: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
     ]
     if isinstance(node.op, OpFromGraph):  # Its own `perform` would compile the inner graph.
         return interpret(node.op.inner_outputs, dict(zip(node.op.inner_inputs, typed, strict=True)))
+    node.op.prepare_node(node, None, None, "py")  # Without this, NumPy's reciprocal of an integer is zero.
     node.op.perform(node, typed, storage)
     return [cell[0] for cell in storage]
 

@@ -28,7 +28,7 @@ class Pilot:
 
 def pilot(path: FromReference, count: int, moves: int, rng: np.random.Generator) -> Pilot | None:
     """Adaptive SMC from the reference, then `moves` moves whose draws make a new pool. None if no draw is possible."""
-    reference = path.frame
+    reference, many = path.frame, len(path.frame.components) > 8
     particles = path.at(
         rng.standard_normal((count, path.target.dim)), reference.pick((np.arange(count) + rng.random()) / count), 0.0
     )
@@ -42,10 +42,11 @@ def pilot(path: FromReference, count: int, moves: int, rng: np.random.Generator)
         log_weight = log_weight + (beta - betas[-1]) * particles.log_ratio
         particles, log_weight = _resample_keeping_modes(particles, log_weight, rng)
         history: list[Particles] = []
-        for _ in range(moves + 5):
+        for _ in range(moves + (0 if reference.gradients or many else 5)):
             particles, acceptance = move(path, particles, beta, step, rng, _MOST_STEPS)
-            step = adapted(step, acceptance)
-            history += [particles] * (acceptance > 0.35)
+            # One step serves all the components, and the roughest must not hold back the rest.
+            step = max(adapted(step, acceptance), 0.25 * many)
+            history += [particles] * (acceptance > 0.35 or many)
             if len(history) == (moves if beta == 1 else 1) or hurried:
                 break
         betas.append(beta)

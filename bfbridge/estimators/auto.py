@@ -57,7 +57,11 @@ class Auto:
         least = 0
         for attempt in range(_MAX_ATTEMPTS):
             tuned = found.pilot
-            needed = 0 if tuned.efficiency > 0.12 else int(np.ceil(0.7 * (len(tuned.betas) - 1) ** 2))
+            needed = (
+                0
+                if tuned.efficiency > (0.12 if found.reference.moves_well else 0.01)
+                else int(np.ceil(0.7 * (len(tuned.betas) - 1) ** 2))
+            )
             temperatures = min(max(needed, least), _MAX_TEMPERATURES)
             replicates = Replicates(
                 FromReference(target, found.reference, budget), Schedule.of(tuned, temperatures), rng
@@ -73,7 +77,8 @@ class Auto:
                 found = search.again(found, replicates.heaviest_starts())
             if attempt:
                 least = int(max(temperatures, 1.5) * np.clip(spread, 2, 6))
-        return estimate
+        error = float(np.hypot(estimate.error, found.overlooked))
+        return replace(estimate, error=error, problems=estimate.problems or tuple(budget.shortfall(error)))
 
 
 class _Trial:
@@ -102,8 +107,9 @@ class _Trial:
             cost = replicates.seconds(each)
             spread = np.log(replicates.log_weights.size / max(estimate.diagnostics["effective_draws"], 1))
             # Starting again costs more for each draw, so it waits until more draws would cost more still.
-            hopeless = spread > 3 or (poor and (each >= 2048 or cost > 1))
-            slow = cost * (estimate.error / budget.tol) ** 2 > 10 and spread > 1.8
+            patience = 1 if path.frame.moves_well else 8
+            hopeless = spread > 2.7 + 0.3 * patience or (poor and (each >= 2048 * patience or cost > patience))
+            slow = cost * (estimate.error / budget.tol) ** 2 > 10 * patience and spread > 1.8
             if (hopeless or slow) and may_give_up and budget.allows(40 * replicates.seconds(32), path.seconds):
                 return estimate, spread
             needed = poor or estimate.error > budget.tol * (0.6 if cost < 10 else 1.0)

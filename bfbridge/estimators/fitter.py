@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bfbridge.estimators.clusters import partition
+from bfbridge.estimators.clusters import overlapping_normals, partition
 from bfbridge.estimators.conditional import Conditional
 from bfbridge.estimators.estimate import log_sum
 from bfbridge.estimators.laplace import Laplace, OnColumns
@@ -15,6 +15,8 @@ from bfbridge.estimators.reference import Pool, Reference
 from bfbridge.estimators.structure import MAX_DENSE, Structure, natural_unit
 
 _MAX_LAPLACE = 600
+_CHEAP_LAPLACE = 60
+_MAX_OVERLAPPING = 24
 _GOOD_ENOUGH = 0.15  # variance of the held-out log weights
 
 
@@ -126,13 +128,13 @@ class Fitter:
             for locals, partners in (pair, pair[::-1])[: 1 + (dim <= 12)]:
                 stack = start.then(paired, locals, partners, needed=True).then(Affine.fit, None, needed=True)
                 yield stack.then(Affine.fit, dense).then(Marginal.fit)
-        if 10 * dim < count and (dim <= 60 or not self.smooth):
+        if 10 * dim < count and (thorough or count >= 200) and (dim <= 60 or not self.smooth):
             yield draws_alone.then(Marginal.fit, needed=True).then(Affine.fit, dense)
 
     def _best(self, pool: Pool, thorough: bool) -> _Stack:
         if len(pool.x) < 16 or not 0 < pool.held_out.sum() < len(pool.x) - 4:  # Too few to hold any out.
             pool = Pool.join([pool._replace(held_out=np.full(len(pool.x), flag)) for flag in (False, True)])
-        best = None
+        pool, best = pool.rows(np.arange(0, len(pool.x), 1 + len(pool.x) // 2500)), None
         for stack in self._stacks(pool, thorough):
             best = stack if best is None or stack.merit > best.merit else best
             if best.good_enough:
@@ -143,12 +145,13 @@ class Fitter:
     def _mixture(self, pool: Pool, clusters: list[Matrix], thorough: bool) -> Reference:
         masses = np.array([log_sum(pool.log_weight[rows]) for rows in clusters])
         shares = np.exp(masses - log_sum(masses)) + 0.05 / len(clusters)
-        return Reference(
-            tuple(self._best(pool.rows(rows), thorough).transport() for rows in clusters), np.log(shares / shares.sum())
-        )
+        # With many clusters, the costly forms are only for those that hold much of the mass.
+        worthy = thorough & ((shares > 0.12) | (len(clusters) <= 4))
+        parts = (self._best(pool.rows(rows), flag).transport() for rows, flag in zip(clusters, worthy, strict=True))
+        return Reference(tuple(parts), np.log(shares / shares.sum()))
 
-    def modes(self, pool: Pool, gaps_only: bool = True) -> list[Matrix]:
-        return partition(pool.x, pool.score, lambda x: self.evaluate(x)[0], gaps_only)
+    def modes(self, pool: Pool) -> list[Matrix]:
+        return partition(pool.x, pool.score, lambda x: self.evaluate(x)[0])
 
     def fit(self, pool: Pool, insist: bool = False) -> Reference:
         """`insist` says that the last reference did badly, however well it suited the draws."""
@@ -161,13 +164,14 @@ class Fitter:
         best = self._mixture(pool, modes, thorough=True)
         # Small pieces fit their own draws too well, and they have thin tails, so more of them must gain clearly.
         misfit, dim = np.var(log_weights(best)), pool.x.shape[1]
-        if len(modes) > 1 and misfit > 2:
+        if 1 < len(modes) <= 4 and misfit > 2:
             whole = self._mixture(pool, [np.arange(len(pool.x))], thorough=True)
             best = whole if np.mean(log_weights(whole) - log_weights(best)) < 0.1 else best
         if (
             (insist or misfit > min(0.6, 0.08 * dim) + 0.002 * dim)
             and 2 < dim <= _MAX_LAPLACE
             and len(best.components) <= 4
+            and misfit < 20 + 10 * dim
         ):
             clusters = modes if len(best.components) > 1 else [np.arange(len(pool.x))]
             parts = [self._laplace(pool.rows(rows)) for rows in clusters]
@@ -179,25 +183,46 @@ class Fitter:
                 theirs, ours = log_weights(best)[few], held.log_density[few] - exact.log_density(held.x[few])
                 if np.var(ours) < min(0.7 * misfit + 0.3 * insist, 4) and np.mean(ours - theirs) < 0.2:
                     return exact
-        if dim <= 40 and misfit > 0.3 * dim and len(pieces := self.modes(pool, gaps_only=False)) > len(modes):
-            pieced = self._mixture(pool, pieces, thorough=dim <= 4)
-            best = pieced if np.mean(log_weights(best) - log_weights(pieced)) > 0.1 * dim else best
-        return best
+        if dim <= _MAX_OVERLAPPING and misfit > 0.15 * dim and len(pool.x) >= 256:
+            train = pool.rows(~pool.held_out)
+            normals, masses = overlapping_normals(train.x, train.log_weight, self.rng)
+            tails, shares = Marginal.tails(np.full(dim, np.sqrt(0.06 / dim))), 0.9 * masses + 0.1 / len(masses)
+            pieced = Reference(tuple(Transport((normal, tails)) for normal in normals), np.log(shares))
+            best = pieced if np.mean(log_weights(best) - log_weights(pieced)) > 0.2 + 0.05 * dim else best
+        if len(best.components) == 1 or np.var(log_weights(best)) < 0.3:
+            return best
+        # Pieces that fit loosely leave holes between them, which one broad component fills.
+        spread = Affine.fit(pool.x, None, slice(None) if dim <= MAX_DENSE else None)
+        broad = Transport((spread, Marginal.tails(np.full(dim, np.sqrt(0.1 / dim)))))
+        return Reference((*best.components, broad), np.append(best.log_shares + np.log(0.92), np.log(0.08)))
 
     def _laplace(self, pool: Pool) -> Transport | None:
         train = pool.rows(~pool.held_out)
         if len(train.x) < 96 or not len(scales := self.structure(train.x, train.score).scales(self.bounded)):
             return None
-        drawn, layer = (
-            train.x[:, scales],
-            Laplace.fit(train.x, self.evaluate, scales, natural_unit(train.x, train.score)),
-        )
-        shapes = Marginal.fit(drawn, None)
-        ties = Affine.fit(shapes.inverse(drawn)[0], None)
+        layer = Laplace.fit(train.x, self.evaluate, scales, natural_unit(train.x, train.score))
+        drawn, dim = train.x[:, scales], pool.x.shape[1]
         # The draws seldom show the far end of a scale's tail, so the guard on it is a strong one.
-        marginal = OnColumns(
-            Transport((shapes.guarded(np.full(len(scales), np.sqrt(0.06 / len(scales)))), ties)), scales
-        )
-        dim = pool.x.shape[1]
-        tails = np.full(dim, np.sqrt(0.02 / dim))
-        return Transport((layer, marginal, Marginal.tails(tails)))
+        guard = np.full(len(scales), np.sqrt(0.06 / len(scales)))
+        shapes = Marginal.fit(drawn, None)
+        marginal = Transport((shapes.guarded(guard), Affine.fit(shapes.inverse(drawn)[0], None)))
+        if self.smooth and dim > _CHEAP_LAPLACE:
+            marginal = self._by_scores(layer, marginal, guard, train.x[0])
+        return Transport((layer, OnColumns(marginal, scales), Marginal.tails(np.full(dim, np.sqrt(0.02 / dim)))))
+
+    def _by_scores(self, layer: Laplace, marginal: Transport, guard: Matrix, row: Matrix) -> Transport:
+        """Where each draw is costly, a few exact scores of the globals say more than hundreds of lagging draws."""
+        rows = np.tile(row, (24 + 6 * len(guard), 1))
+        for _ in range(3):
+            z = self.rng.standard_normal((len(rows), len(guard)))
+            drawn, _, pull = marginal.forward(z)
+            rows[:, layer.globals] = drawn
+            scores = layer.marginal_scores(rows)
+            usable = np.square(pull(scores) + z).sum(1) < 1e4
+            drawn, scores = drawn[usable], scores[usable]
+            if usable.mean() < 0.8:
+                break
+            ties = Affine.fit(drawn, scores)
+            z = ties.inverse(drawn)[0]
+            marginal = Transport((ties, Marginal.fit(z, ties.forward(z)[2](scores), exact=True).guarded(guard)))
+        return marginal

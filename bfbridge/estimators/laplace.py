@@ -81,6 +81,18 @@ class Laplace:
                 break
         return points[:, self.locals], factors
 
+    def marginal_scores(self, rows: Matrix) -> Matrix:
+        """The score of the globals with the locals integrated out: the mean of their score, by sigma points."""
+        scores = []
+        for row in rows:
+            (mode,), (factor,) = self._solve(row[None])
+            steps = lapack.dtrtri(factor)[0].T * self.unit[self.locals]
+            points = np.tile(row, (2 * len(mode) + 1, 1))
+            points[:, self.locals] = mode + np.vstack([0 * mode, steps, -steps])
+            centre, *around = self.evaluate(points)[1][:, self.globals]
+            scores.append(centre + np.sum(around - centre, axis=0) / 2)
+        return np.array(scores)
+
     def _map(self, rows: Matrix, outward: bool) -> tuple[Matrix, Matrix]:
         mapped, log_det, unit = rows.copy(), np.empty(len(rows)), self.unit[self.locals]
         size = max(_CHUNK_ELEMENTS // rows.shape[1] ** 2, 1)

@@ -169,7 +169,7 @@ class Marginal:
         fisher = np.einsum("pnd,qnd->dpq", on_nodes * _NODE_WEIGHTS[:, None] / _NODE_WEIGHTS.sum(), on_nodes)
         return fisher, self._likelihood_scores(z).mean(1).T
 
-    def _improved(self, x: Matrix, scores: Matrix | None) -> tuple["Marginal", float]:
+    def _improved(self, x: Matrix, scores: Matrix | None, exact: bool) -> tuple["Marginal", float]:
         """One Gauss-Newton step, and the gain that it predicts."""
         z = self.inverse(x)[0]
         residual = (np.full(z.shape, np.inf) if scores is None else z + self.forward(z)[2](scores)).T
@@ -178,7 +178,7 @@ class Marginal:
         tails = t * (t * t - 1.5)
         effects = np.stack([np.ones_like(t), 2 * t, 3 * t * t - 2, tails * (t < 0), tails * (t > 0)], axis=1)
         fisher, gradient = effects @ effects.swapaxes(1, 2) / len(z), (effects @ residual[..., None])[..., 0] / len(z)
-        if (noisy := ~(np.square(residual).mean(1) < 0.5) | (self.left + self.right > 0.4)).any():
+        if (noisy := ~(np.square(residual).mean(1) < 0.5) | (self.left + self.right > 0.4)).any() and not exact:
             subset = Marginal(*(part[noisy] for part in vars(self).values()))
             fisher[noisy], gradient[noisy] = subset._likelihood_equations(z[:, noisy])
         fisher += 3 / len(z) * np.diag([0.01, 0.01, 1, 3, 3])
@@ -198,7 +198,8 @@ class Marginal:
         return moved, float(np.abs((step * gradient).sum(1)).sum() / 2)
 
     @classmethod
-    def fit(cls, x: Matrix, scores: Matrix | None) -> "Marginal":
+    def fit(cls, x: Matrix, scores: Matrix | None, exact: bool = False) -> "Marginal":
+        """`exact` says to go by the scores even where they are far from a normal's."""
         rows = slice(None, None, 1 if scores is None else max(min(x.size // _MARGINAL_ELEMENTS, len(x) // 300), 1))
         x, scores = x[rows], None if scores is None else scores[rows]
         lowest, low, middle, high, highest = np.quantile(x, [0.025, 0.25, 0.5, 0.75, 0.975], axis=0)
@@ -207,7 +208,7 @@ class Marginal:
         tail = (np.log(np.maximum(reach / 1.2, 1)) * 0.7).clip(_LIGHTEST_TAIL, 2.0)
         layer = cls(middle, scale, np.zeros(len(scale)), tail, tail)
         for _ in range(10):
-            layer, gain = layer._improved(x, scores)
+            layer, gain = layer._improved(x, scores, exact)
             if gain < 0.002 + 0.0005 * len(scale):
                 break
         return layer

@@ -65,6 +65,9 @@ class Path:
     def at(self, z: Matrix, component: Matrix, beta: float) -> Particles:
         raise NotImplementedError
 
+    def force(self, z: Matrix, component: Matrix, beta: float) -> Matrix:
+        return self.at(z, component, beta).force
+
     def force_scale(self, beta: float) -> float:
         return 1.0
 
@@ -122,6 +125,12 @@ class FromReference(Path):
             pull(score) + z,
         )
 
+    def force(self, z: Matrix, component: Matrix, beta: float) -> Matrix:
+        """The force alone needs only each particle's own component."""
+        x, _, pull = self.frame.forward(z, component)
+        self._charge(len(z), 1 / np.sqrt(len(self.frame.components)))
+        return pull(self.target.gradients(x).gradient) + z
+
     def force_scale(self, beta: float) -> float:
         return beta
 
@@ -151,16 +160,17 @@ def move(
     momentum = rng.standard_normal(particles.z.shape)
     energy = log_normal(momentum) + particles.log_start + beta * particles.log_ratio
 
-    def kick(at: Particles) -> Matrix:
-        return (np.nan_to_num(at.force, copy=False) * (scale / 2 * angle)).clip(-3, 3)
+    def kick(force: Matrix) -> Matrix:
+        return (np.nan_to_num(force) * (scale / 2 * angle)).clip(-3, 3)
 
-    proposal, push = particles, kick(particles)
-    for _ in range(1 if path.frame.gradients else leapfrog_steps(step, most_steps)):
-        momentum = momentum + push
-        z, momentum = cos * proposal.z + sin * momentum, cos * momentum - sin * proposal.z
-        proposal = path.at(z, particles.component, beta)
-        push = kick(proposal)
-        momentum += push
+    def turn(z: Matrix, momentum: Matrix) -> tuple[Matrix, Matrix]:
+        return cos * z + sin * momentum, cos * momentum - sin * z
+
+    z, momentum = turn(particles.z, momentum + kick(particles.force))
+    for _ in range(0 if path.frame.gradients else leapfrog_steps(step, most_steps) - 1):
+        z, momentum = turn(z, momentum + 2 * kick(path.force(z, particles.component, beta)))
+    proposal = path.at(z, particles.component, beta)
+    momentum += kick(proposal.force)
     accepted = (
         np.log(rng.random(count)) < log_normal(momentum) + proposal.log_start + beta * proposal.log_ratio - energy
     )

@@ -66,6 +66,11 @@ class Reference:
             + 20 * (1 + self.gradients)
         )
 
+    @property
+    def moves_well(self) -> bool:
+        """Whether annealing pays. It does not if moves are blind, or each one is held to one small piece."""
+        return not self.gradients and len(self.components) <= 8
+
     def pick(self, uniforms: Matrix) -> Matrix:
         return np.searchsorted(np.cumsum(np.exp(self.log_shares))[:-1], uniforms)
 

@@ -6,6 +6,7 @@ basins instead.
 
 import numpy as np
 
+from bfbridge.estimators.estimate import log_mean, log_sum
 from bfbridge.estimators.laplace import curvatures
 from bfbridge.estimators.layers import Affine, Evaluate, Matrix
 from bfbridge.estimators.reference import Pool, Reference
@@ -48,7 +49,10 @@ def new_modes(
     dim = points.shape[1]
     height = evaluate(points)[0]
     usual = pool.held(128)
-    bar = max(np.quantile(usual.log_density - reference.log_density(usual.x), 0.99) + 2, log_evidence + 4)
+    log_weights = usual.log_density - reference.log_density(usual.x)
+    # A loose reference takes many more draws, which reach further by themselves.
+    misfit = np.var(log_weights)
+    bar = max(np.quantile(log_weights, 0.97) + 2, log_evidence + (4 if misfit < 0.5 else 6.5))
     missed = (height > np.quantile(pool.log_density, 0.05) - 30 - 3 * dim) & (
         height - reference.log_density(points) > bar
     )
@@ -67,14 +71,13 @@ def new_modes(
         density, scores = evaluate(x)
         # The Laplace mass, corrected by the density that draws from that normal really meet.
         log_masses = density + np.square(z).sum(1) / 2 + np.log(widths * unit).sum() + dim / 2 * np.log(2 * np.pi)
-        log_mass, keep = (
-            np.quantile(np.maximum(log_masses, -1e300), 0.8),
-            log_masses >= np.median(log_masses) - 10 - np.sqrt(dim),
-        )
-        if log_mass > log_evidence - _NEGLIGIBLE - np.sqrt(dim) and (keep := keep & np.isfinite(density)).sum() > 8:
-            log_weight = np.full(
-                len(x), min(log_mass - log_evidence, 5) - np.log(keep.sum()) + np.logaddexp.reduce(pool.log_weight)
-            )
+        log_masses = np.maximum(log_masses, -1e300)
+        keep = np.isfinite(density) & (log_masses >= np.median(log_masses) - 10 - np.sqrt(dim))
+        # Only the part that the reference would not reach counts. No single draw may decide its size.
+        unreached = density - reference.log_density(x) > bar - 1
+        log_mass = log_mean(np.where(unreached, np.minimum(log_masses, np.quantile(log_masses, 0.9)), -np.inf))
+        if log_mass > log_evidence - _NEGLIGIBLE - np.sqrt(dim) and keep.sum() > 8:
+            log_weight = min(log_mass - log_evidence, 5) - np.log(keep.sum()) + log_sum(pool.log_weight)
             found.append(Pool.of(x, scores, density, log_weight).rows(keep))
         else:
             failures += 1

@@ -18,14 +18,20 @@ from bfbridge.estimators.reference import Pool, Reference
 from bfbridge.target import Target
 
 _MAX_REFITS = 8
-_MAX_SEARCHES = 6
+_MAX_SEARCHES = 8
 _FEW_DIMENSIONS = 12
+_OUT_OF_TIME = "Time ran out before the search for the posterior ended. Raise max_seconds, or pass posterior=."
+_MORE_MODES = (
+    "Every search found more modes, so some are probably still missing. If they are relabellings of one another, "
+    "order the components; otherwise narrow the prior."
+)
 
 
 class Found(NamedTuple):
     reference: Reference
     pilot: Pilot  # a run from that reference, whose draws played no part in fitting it
     problems: tuple[str, ...] = ()
+    overlooked: float = 0.0  # the share of the evidence in slight modes that the reference leaves out
 
 
 class Search:
@@ -72,40 +78,11 @@ class Search:
         return self._with_every_mode(tuned.pool, heavy) or found
 
     def _pilot(self, reference: Reference) -> Pilot | None:
-        count = max(self.pool_size // 8 * 4, (32 + 4 * min(self.target.dim, 24)) * len(reference.components))
+        count = max(self.pool_size // 8 * 4, (32 + 8 * min(self.target.dim, 16)) * len(reference.components))
         path = FromReference(self.target, reference, self.budget)
         if reference.gradients:
-            return annealing.pilot(path, int(np.clip(0.3 / path.seconds, 384, 2 * count)), 1, self.rng)
+            return annealing.pilot(path, int(np.clip(0.3 / path.seconds, 256, 2 * count)), 1, self.rng)
         return annealing.pilot(path, count, 2, self.rng)
-
-    def _refine(self, pool: Pool) -> Found | None:
-        """Fit a reference, get better draws by way of it, and fit again for as long as that gains much."""
-        self.budget.stage("fitting a reference")
-        reference = self.fitter.fit(pool)
-        if (tuned := self._pilot(reference)) is None:
-            return None
-        for _ in range(_MAX_REFITS):
-            costly = bool(reference.gradients)
-            held = tuned.pool.held(96 if costly else 512)
-            log_reference = reference.log_density(held.x)
-            log_weights = held.log_density - log_reference - tuned.log_evidence
-            if (tuned.efficiency > (0.4 if costly else 0.6) and log_weights.max() < 2.5) or self.budget.out_of_time(
-                0.6
-            ):
-                break
-            refitted = self.fitter.fit(tuned.pool, insist=tuned.efficiency < 0.3)
-            gain = np.mean(refitted.log_density(held.x) - log_reference)
-            if not gain > 0 or (retuned := self._pilot(refitted)) is None:
-                break
-            noise, change = 0.1 * max(len(tuned.betas), len(retuned.betas)), retuned.log_evidence - tuned.log_evidence
-            if change < -5 * noise:  # A fit to bunched-up draws pleases them, but finds less of the evidence.
-                break
-            # If the efficiency falls, the new draws have reached a part that the reference covers badly.
-            discovered = change > noise or retuned.efficiency < 0.6 * tuned.efficiency
-            reference, tuned = refitted, retuned
-            if gain < 0.05 + 0.2 * np.mean(log_weights) and not discovered:
-                break
-        return Found(reference, tuned)
 
     def _peaks(self, pool: Pool, count: int) -> Matrix:
         """Where climbs from the prior end. Some first follow the likelihood alone, far into the prior's tail."""
@@ -113,30 +90,59 @@ class Search:
         seeds[: count // 4] = scouts.climb(partial(self._evaluate, beta=1e12), seeds[: count // 4], pool, 20)
         return scouts.climb(self._evaluate, seeds, pool, 40)
 
+    def _new_modes(self, found: Found, elsewhere: Matrix) -> tuple[Pool, float]:
+        """The pilot's draws joined by those of any modes that the reference lacks, and those modes' share."""
+        self.budget.stage("looking for other modes")
+        reference, tuned = found.reference, found.pilot
+        count = max(self.particles // (1 if self.target.dim <= _FEW_DIMENSIONS else 4), 12 * len(reference.components))
+        points = np.vstack([self._peaks(tuned.pool, count), elsewhere])
+        modes = scouts.new_modes(self._evaluate, points, reference, tuned.pool, tuned.log_evidence, self.rng)
+        pool = Pool.join([tuned.pool, *modes])
+        return pool, float(-np.expm1(log_sum(tuned.pool.log_weight) - log_sum(pool.log_weight)))
+
+    def _refitted(self, found: Found) -> tuple[Found, bool]:
+        """A reference fitted to the pilot's draws, if one is needed and is better, and whether to try once more."""
+        reference, tuned = found.reference, found.pilot
+        held = tuned.pool.held(64 if reference.gradients else 512)
+        log_reference = reference.log_density(held.x)
+        log_weights = held.log_density - log_reference - tuned.log_evidence
+        costly = not reference.moves_well or self.target.dim > 64
+        if tuned.efficiency > (0.3 if costly else 0.6) and log_weights.max() < (4 if costly else 2.5):
+            return found, False
+        refitted = self.fitter.fit(tuned.pool, insist=tuned.efficiency < 0.3)
+        gain = np.mean(refitted.log_density(held.x) - log_reference)
+        if not gain > 0 or (retuned := self._pilot(refitted)) is None:
+            return found, False
+        noise, change = 0.1 * max(len(tuned.betas), len(retuned.betas)), retuned.log_evidence - tuned.log_evidence
+        if change < -5 * noise:  # A fit to bunched-up draws pleases them, but finds less of the evidence.
+            return found, False
+        # If the efficiency falls, the new draws have reached a part that the reference covers badly.
+        discovered = change > noise or (retuned.efficiency < 0.6 * tuned.efficiency and reference.moves_well)
+        return Found(refitted, retuned), discovered or gain > 0.05 + 0.3 * np.mean(log_weights)
+
     def _with_every_mode(self, pool: Pool, elsewhere: Matrix) -> Found | None:
+        """Fit a reference, get better draws by way of it, and go round again until nothing is gained or found."""
+        found, refits = None, 0
         for search in range(_MAX_SEARCHES):
-            if (found := self._refine(pool)) is None:
-                return None
-            if self.budget.out_of_time(0.7) and (search or found.pilot.efficiency < 0.3):
-                return found._replace(
-                    problems=("Time ran out before the search for the posterior ended. Raise max_seconds.",)
-                )
-            reference, tuned, _ = found
-            self.budget.stage("looking for other modes")
-            count = max(
-                self.particles // (1 if self.target.dim <= _FEW_DIMENSIONS else 4), 12 * len(reference.components)
-            )
-            points = np.vstack([self._peaks(tuned.pool, count), elsewhere])
-            modes = scouts.new_modes(self._evaluate, points, reference, tuned.pool, tuned.log_evidence, self.rng)
-            pool, elsewhere = Pool.join([tuned.pool, *modes]), elsewhere[:0]
-            # Light finds that no valley cuts off are the far ends of a ridge, which the tails and annealing reach.
-            light = log_sum(pool.log_weight) - log_sum(tuned.pool.log_weight) < 0.003 * 2**search
-            if not modes or (light and len(self.fitter.modes(pool)) <= len(self.fitter.modes(tuned.pool))):
+            self.budget.stage("fitting a reference")
+            if (tuned := self._pilot(reference := self.fitter.fit(pool))) is None:
                 return found
-            if len(reference.components) + len(modes) > MAX_CLUSTERS:
+            found, again, share = Found(reference, tuned), True, 0.0
+            negligible = min(self.budget.tol, 0.01) * min(0.07 * 2**search, 0.6)
+            while share <= negligible:
+                if self.budget.out_of_time(0.7) and (search or found.pilot.efficiency < 0.3):
+                    return found._replace(problems=(_OUT_OF_TIME,))
+                # Several modes suggest more. With one, the search waits for the best reference.
+                earlier = found
+                if len(found.reference.components) > 1:
+                    pool, share = self._new_modes(found, elsewhere)
+                if again := again and share <= negligible and refits < _MAX_REFITS and not self.budget.out_of_time(0.6):
+                    (found, again), refits = self._refitted(found), refits + 1
+                if not again and share <= negligible:
+                    if found is not earlier or len(found.reference.components) == 1:
+                        pool, share = self._new_modes(found, elsewhere)
+                    if share <= negligible:
+                        return found._replace(overlooked=share)
+            if len(found.reference.components) >= MAX_CLUSTERS:
                 break
-        problem = (
-            "Every search found more modes, so some are probably still missing. If they are relabellings of one "
-            "another, order the components; otherwise narrow the prior."
-        )
-        return found and found._replace(problems=(problem,))
+        return found and found._replace(problems=(_MORE_MODES,))

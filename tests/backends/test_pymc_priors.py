@@ -9,6 +9,8 @@ from scipy import special, stats
 from scipy.stats import norm
 
 import bfbridge as bfb
+from bfbridge.backends import sources
+from bfbridge.target import Target
 from tests.checks import assert_close, estimate, log_quad, noted
 
 PATH = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
@@ -185,6 +187,34 @@ def test_the_default_start_of_a_time_series_is_flagged(family):
     covariance = 1e4 + np.minimum.outer(np.arange(3), np.arange(3)) + np.eye(3)
     assert_close(result, stats.multivariate_normal.logpdf(y, cov=covariance))
     assert noted(result, "'x'", "init_dist")
+
+
+@pytest.mark.parametrize(
+    ("declare", "truth"),
+    [
+        (lambda: pm.Gamma("x", 4, 4), stats.gamma(4, scale=0.25)),
+        (lambda: pm.Exponential("x", 3, shape=2), stats.expon(scale=1 / 3)),
+        (lambda: pm.InverseGamma("x", 3, 2), stats.invgamma(3, scale=2)),
+        (lambda: pm.Normal("x", pm.Normal("m", 0, 3), tau=1 / 16, shape=3), norm(0, 5)),
+        (lambda: pm.Cauchy("x", pm.Cauchy("m", 1, 1), 2, shape=3), stats.cauchy(1, 3)),
+        (lambda: pm.HalfCauchy("x", 2), stats.halfcauchy(0, 2)),
+        (lambda: pm.Weibull("x", 2, 3), stats.weibull_min(2, scale=3)),
+        (lambda: pm.Truncated("x", pm.Laplace.dist(0, 2), lower=0), stats.expon(scale=2)),
+    ],
+)
+def test_prior_draws_follow_the_prior(declare, truth):
+    target, rng = Target.of(sources.read(observing(lambda: declare().sum())).model), np.random.default_rng(0)
+    draws = target.constrain(target.sample_prior(rng, 1500), rng)["x"]
+    assert stats.kstest(draws.reshape(1500, -1)[:, -1], truth.cdf).statistic < 0.055
+
+
+def test_a_sampler_that_is_not_its_density_is_not_used():
+    def declare():
+        return pm.CustomDist(
+            "x", logp=lambda x: pm.logp(pm.Normal.dist(), x), random=lambda rng, size: rng.normal(1, 2, size)
+        )
+
+    assert_close(estimate(observing(declare), method="forward"), norm.logpdf(0.5, 0, np.sqrt(2)))
 
 
 def test_nested_names():

@@ -123,7 +123,7 @@ def _smoothed(x: np.ndarray, whitening: np.ndarray, leading: tuple[int, ...]) ->
 
     chosen = next(index for index in reversed(range(len(fits))) if agrees(index))
     chosen -= 0 < chosen < len(fits) - 1  # The last to agree is already biased by about its own error.
-    (value, influence), (narrower, theirs) = fits[chosen], fits[max(chosen - 1, 0)]
+    (value, _), (narrower, theirs) = fits[chosen], fits[max(chosen - 1, 0)]
     # What smoothing may still hide is judged from the next narrower fit.
     error = np.hypot(stacks.mean_error(theirs.reshape(leading)), value - narrower)
     if ((low < 0) & (high > 0)).all() and np.mean(z[:, 0] < 0) * np.mean(z[:, 0] > 0) > 0.02:
