@@ -36,8 +36,8 @@ def unnormalised(source: Source, null: Mapping[str, Any] | None = None) -> Targe
     if sum(sizes.values()) > MAX_PARAMETERS:
         raise ModelError(
             f"The model has {sum(sizes.values()):,} parameters, most of them in "
-            f"'{max(sizes, key=sizes.__getitem__)}', and the limit is "
-            f"{MAX_PARAMETERS:,}. Integrate some out by hand, or drop variables that only serve prediction."
+            f"'{max(sizes, key=sizes.__getitem__)}', and the limit is {MAX_PARAMETERS:,}. Integrate some out by hand, "
+            "or drop variables that only serve prediction."
         )
     return Target.of(source.model, None if null is None else sources.pins(source, null))
 

@@ -57,9 +57,8 @@ def _refuse_improper(target: Target, allowed: Collection[str]) -> list[str]:
     ]
     if refused := [name for name in improper if name not in allowed]:
         raise ModelError(
-            f"{quoted(refused)} {'has an improper prior' if len(refused) == 1 else 'have improper priors'}, "
-            "so the evidence "
-            "is arbitrary. Use a proper prior or, if every compared model has this same one, pass "
+            f"{quoted(refused)} {'has an improper prior' if len(refused) == 1 else 'have improper priors'}, so the "
+            "evidence is arbitrary. Use a proper prior or, if every compared model has this same one, pass "
             f"shared_improper={refused} to bayes_factor() or compare()."
         )
     return improper
@@ -89,27 +88,31 @@ def _refuse_undeclared(target: Target, rng: np.random.Generator, budget: Budget)
         )
     if not harmless:
         raise ModelError(
-            f"The potential {quoted(undeclared)} changes the evidence in one way as part of the prior, which "
-            "is then renormalised, "
-            "and in another as part of the likelihood. Say which it is: "
+            f"The potential {quoted(undeclared)} changes the evidence in one way as part of the prior, which is then "
+            "renormalised, and in another as part of the likelihood. Say which it is: "
             f"potentials={{'{undeclared[0]}': 'prior'}} or 'likelihood'."
         )
 
 
-def _sometimes_invalid(target: Target, rng: np.random.Generator) -> list[str]:
+def _forward_draws(target: Target, rng: np.random.Generator, count: int) -> np.ndarray:
+    """Positions by the model's own samplers, NaN where a variable could not be drawn. None are rejected."""
+    values = target.draw_prior(rng, count) if target.dim else None
+    return np.empty((0, target.dim)) if values is None else target.unconstrain(values, rng)
+
+
+def _sometimes_invalid(target: Target, draws: np.ndarray, rng: np.random.Generator) -> list[str]:
     """The variables whose own density is undefined somewhere, as when their parents give them bad parameters."""
-    layout = target.layout
     # A discrete variable that is sampled often lands outside its support, which is no fault of its parents.
-    latents = [
-        name
-        for name in target.sites
-        if name in layout.prior_terms and not (name in target.slices and target.sites[name].integers)
-    ]
-    if not latents:
+    sampled = [name for name in target.slices if target.sites[name].integers]
+    if not (latents := [name for name in target.layout.prior_terms if name in target.sites and name not in sampled]):
         return []
-    count = _PROBES if target.seconds < 1e-3 else 16
     # One coordinate in ten goes far out, where a normal parent would turn negative.
-    probes = rng.standard_normal((count, target.dim)) * np.where(rng.random((count, target.dim)) < 0.1, 4, 1)
+    shape = (max(len(draws), 16), target.dim)
+    probes = rng.standard_normal(shape) * np.where(rng.random(shape) < 0.1, 4, 1)
+    # Draws at which a bounded variable is extreme may fail by overflow alone.
+    bounded = [part for name, part in target.slices.items() if target.sites[name].support != "real"]
+    extreme = np.hstack([draws[:, :0], *(np.abs(draws[:, part]) > 10 for part in bounded)]).any(1)
+    probes = np.vstack([probes, np.nan_to_num(draws[~extreme])])
     if not len(probes := probes[~np.isfinite(target.gradients(probes).log_prior)]):
         return []
     terms = target.pointwise(probes, rng)
@@ -127,18 +130,22 @@ def _refuse_heavy_ends(prior: Target, name: str) -> None:
         raise ModelError(f"The custom density of '{name}' does not fall off, so it is improper. Use a proper density.")
 
 
-def _diffuse_note(target: Target, rng: np.random.Generator) -> list[str]:
-    if not np.isfinite(target.safe_range).any() or (draws := target.sample_prior(rng, 256)) is None:
+def _notes_on_draws(target: Target, draws: np.ndarray) -> list[str]:
+    if not len(draws := draws[np.isfinite(draws).all(1)]):
         return []
-    names = [
-        name
-        for name, columns in target.slices.items()
-        if np.isfinite(target.sites[name].safe_range[0]) and (np.abs(draws[:, columns]) > 20).mean() > 0.3
-    ]
+    limited = [name for name in target.slices if np.isfinite(target.sites[name].safe_range[0])]
+    if diffuse := [name for name in limited if (np.abs(draws[:, target.slices[name]]) > 20).mean() > 0.3]:
+        return [
+            f"The prior of {quoted(diffuse)} is very diffuse, and the Bayes factor depends on its width. Use one "
+            "that you believe."
+        ]
+    prior, likelihood = target.densities(draws)
+    if not 0.02 < (share := np.mean(likelihood[np.isfinite(prior)] == -np.inf)) < 1:
+        return []
     return [
-        f"The prior of {quoted(names)} is very diffuse, and the Bayes factor depends on its width. "
-        "Use one that you believe."
-    ] * bool(names)
+        f"On about {share:.0%} of the prior, the likelihood has invalid parameters or gives the data no probability. "
+        f"That part counts as zero, which costs {-np.log1p(-share):.1g} nats against a prior that left it out."
+    ]
 
 
 def normalised(
@@ -162,15 +169,16 @@ def normalised(
         for name in target.layout.prior_terms
         if name not in target.sites and not target.reads[name] <= set(improper)
     ]
+    draws = _forward_draws(target, rng, _PROBES if target.seconds < 1e-3 else 16)
     invalid = [
         name
-        for name in _sometimes_invalid(target, rng)
+        for name in _sometimes_invalid(target, draws, rng)
         if name not in improper and not with_ancestors(target, [name]) & set(improper)
     ]
     suspects = list(dict.fromkeys(restricted + custom + potentials + invalid))
     target = replace(target, exact_prior_draws=not (suspects or improper))
     _refuse_undeclared(target, rng, budget)
-    notes = [*target.model.notes, *(site.mend for site in present if site.mend), *_diffuse_note(target, rng)]
+    notes = [*target.model.notes, *(site.mend for site in present if site.mend), *_notes_on_draws(target, draws)]
     if not suspects:
         return replace(target, notes=tuple(notes))
     if tied := with_ancestors(target, suspects) & set(improper):
@@ -183,19 +191,17 @@ def normalised(
         # If the missing constant varies with the parents, no single number mends it.
         if target.reads[name] and not _is_one(mass := _measure(part(target, [name]), rng, budget)):
             raise ModelError(
-                f"The custom density of '{name}' has a log mass of {mass.log_value:.3g}, not 0, and what is "
-                "missing may "
-                f"depend on {quoted(sorted(target.reads[name]))}. "
-                "Normalise the density, or build it from a library distribution."
+                f"The custom density of '{name}' has a log mass of {mass.log_value:.3g}, not 0, and what is missing "
+                f"may depend on {quoted(sorted(target.reads[name]))}. Normalise the density, or build it from a "
+                "library distribution."
             )
     budget.stage("measuring the prior's mass")
     mass = mass_of(tuple(suspects)) if mass_of else _measure(part(target, suspects), rng, budget)
     if mass.log_value == -np.inf:
         raise ModelError(
-            f"The prior of {quoted(suspects)} has no mass that could be found: "
-            "its constraint or its parameters are never "
-            "valid, or its density is infinite in floating point. "
-            "If a scale is pinned at zero, write the hierarchy in non-centred form."
+            f"The prior of {quoted(suspects)} has no mass that could be found: its constraint or its parameters are "
+            "never valid, or its density is infinite in floating point. If a scale is pinned at zero, write the "
+            "hierarchy in non-centred form."
         )
     if custom and mass.error > 0.1:
         raise ModelError(
@@ -207,11 +213,10 @@ def normalised(
     parents = sorted(
         {parent for name in suspects if name in target.sites for parent in target.reads[name]} - set(suspects)
     )
+    tilt = f" The restriction also alters the prior of {quoted(parents)}." if parents else ""
     notes.append(
         f"The prior of {quoted(suspects)} has mass {np.exp(mass.log_value):.4g}, so it was renormalised, by "
-        f"{-mass.log_value:+.4g} nats."
-        + f" The restriction also alters the prior of {quoted(parents)}."
-        * bool(parents)
+        f"{-mass.log_value:+.4g} nats.{tilt}"
     )
     problems = tuple(f"In measuring the prior's mass: {problem}" for problem in mass.problems)
     return replace(

@@ -25,10 +25,9 @@ def check_same_data(evidences: Mapping[str, Evidence], vouched: bool) -> list[st
                     else "The values differ, or were transformed"
                 )
                 raise ModelError(
-                    f"'{first}' observes {reference} and '{name}' observes {fingerprint}, which are not the "
-                    f"same data. {cause}. "
-                    "Observe the same values in both (LogNormal for y, in place of Normal for log y), or add the "
-                    "Jacobian as a likelihood potential and pass same_data=True."
+                    f"'{first}' observes {reference} and '{name}' observes {fingerprint}, which are not the same "
+                    f"data. {cause}. Observe the same values in both (LogNormal for y, in place of Normal for log y), "
+                    "or add the Jacobian as a likelihood potential and pass same_data=True."
                 )
             notes.append(
                 "The models observe different values; same_data=True vouches that their likelihoods allow for that."

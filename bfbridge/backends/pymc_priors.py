@@ -123,7 +123,7 @@ def known_bijection(transform: Any) -> Bijection | None:
 def integers(rv: Variable) -> tuple[float, float]:
     """The range of a discrete variable."""
     name, given = family(rv), parameters(rv)
-    if rv.owner.op.ndim_supp and name != "DiscreteMarkovChain":
+    if getattr(rv.owner.op, "ndim_supp", 0) and name != "DiscreteMarkovChain":
         raise refusals.tied_counts(rv.name, name)
 
     def extreme(variable: Variable, sign: int) -> float:
@@ -231,7 +231,7 @@ def _is_exchangeable(rv: Variable) -> bool:
 
 
 def is_elementwise(rv: Variable) -> bool:
-    return rv.owner.op.ndim_supp == 0 and not family(rv).startswith(("CustomDist", "PartialObserved"))
+    return getattr(rv.owner.op, "ndim_supp", None) == 0 and not family(rv).startswith(("CustomDist", "PartialObserved"))
 
 
 def classify(rv: Variable, transform: Any, shape: tuple[int, ...], model_rvs: list[Variable]) -> Prior:

@@ -139,14 +139,12 @@ def pins(source: Source, null: Mapping[str, Any]) -> dict[str, np.ndarray]:
     for name, pin in found.items():
         if np.isnan(pin).any() and not sites[name].elementwise:
             raise ModelError(
-                f"The elements of '{name}' are tied by its {sites[name].family} prior, so fixing some leaves "
-                "no prior for "
-                "the rest. Write the null as its own model, or condition on the value with savage_dickey()."
+                f"The elements of '{name}' are tied by its {sites[name].family} prior, so fixing some leaves no prior "
+                "for the rest. Write the null as its own model, or condition on the value with savage_dickey()."
             )
         if np.any(source.to_reported(ones)[name] != ones[name]):
             raise ModelError(
-                f"Bambi gives '{name}' its prior at the predictors' means, not at zero, so pinning it is "
-                "ambiguous. Build "
-                "the model with center_predictors=False, or use savage_dickey()."
+                f"Bambi gives '{name}' its prior at the predictors' means, not at zero, so pinning it is ambiguous. "
+                "Build the model with center_predictors=False, or use savage_dickey()."
             )
     return found

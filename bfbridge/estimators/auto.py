@@ -37,7 +37,7 @@ _ADVICE = " Raise max_seconds, reparameterise the model, or compare with method=
 class Auto:
     """Annealing from a reference that is fitted to the posterior.
 
-    `particles` explore from the prior. By default there are 64 to 512, by the cost of the model.
+    `particles` explore from the prior. By default there are 32 to 512, by the cost of the model.
     """
 
     particles: int | None = None
@@ -47,7 +47,11 @@ class Auto:
         self, target: Target, rng: np.random.Generator, budget: Budget, start: Matrix | None = None
     ) -> Estimate:
         cost = target.seconds + 4e-8 * target.dim
-        particles = max(self.particles, 16) if self.particles else 2 ** int(np.log2(np.clip(2e-3 / cost, 64, 512)))
+        particles = (
+            max(self.particles, 16)
+            if self.particles
+            else 2 ** int(np.log2(np.clip(2e-3 / cost, 64 if cost < 1e-3 or target.dim > 12 else 32, 512)))
+        )
         search = Search(target, rng, budget, particles)
         if (found := search.first(start)) is None:
             return NO_SUPPORT

@@ -66,7 +66,8 @@ class Search:
             x = start[np.arange(max(self.particles, self.pool_size // 16 * 4)) % len(start)]
         elif particles := self.explorer.start(self.particles):
             small = self.target.dim <= _FEW_DIMENSIONS
-            x = self.explorer.temper(particles, 1.0 if small and self.particles >= 128 else 2.0, moves=1 + small).x
+            least_growth = 4.0 if self.particles < 64 else 1.0 if small and self.particles >= 128 else 2.0
+            x = self.explorer.temper(particles, least_growth, moves=1 + small).x
         else:
             return None
         return self._with_every_mode(self._settle(x), elsewhere)

@@ -244,8 +244,8 @@ class Walk:
             if quantity.axis is not None and (quantity.axis != line.by or line.ties):
                 raise ModelError(
                     f"{argument} varies by {'row' if quantity.axis == ROWS else quantity.axis}, but a prior's "
-                    "arguments may vary only with its own by= column, and not with tie=. Draw a standard "
-                    "parameter, then shift and scale it on another line."
+                    "arguments may vary only with its own by= column, and not with tie=. Draw a standard parameter, "
+                    "then shift and scale it on another line."
                 )
         site = self._site(name, line, quantities, line.by)
         if line.ties:

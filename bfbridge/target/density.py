@@ -272,16 +272,20 @@ class Target:
         edge = np.where(np.isfinite(self.safe_range), self.safe_range, [[-20.0], [20.0]])
         return np.where(np.isinf(positions), np.where(positions < 0, *edge), positions)
 
+    def draw_prior(self, rng: np.random.Generator, count: int) -> dict[str, np.ndarray] | None:
+        """Named draws by the model's own samplers, which know nothing of constraints."""
+        names = tuple(name for name in self.sites if name in self.layout.prior_terms)
+        return self.model.draw(rng, count, self.arguments["inputs"], self._pins(count), names)
+
     def sample_prior(self, rng: np.random.Generator, count: int) -> np.ndarray | None:
         """Positions drawn from the prior, or None if there is no way to draw them."""
         if self.prior_sampler:
             return self.prior_sampler(rng, count)
-        names = tuple(name for name in self.sites if name in self.layout.prior_terms)
         kept, size = np.empty((0, self.dim)), count
         if not self.dim:
             return np.empty((count, 0))
         while len(kept) < count:
-            values = self.model.draw(rng, size, self.arguments["inputs"], self._pins(size), names)
+            values = self.draw_prior(rng, size)
             if values is None or size * self.dim > max(_MAX_REJECTION_ELEMENTS, 16 * count * self.dim):
                 return None
             positions = self.unconstrain(values, rng)

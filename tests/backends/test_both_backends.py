@@ -159,6 +159,33 @@ def test_a_very_diffuse_variance(backend):
     assert_close(estimate(build(model, backend)), stats.multivariate_t.logpdf(SLEEP, shape=np.eye(10), df=0.002))
 
 
+def test_parameters_that_turn_invalid_far_from_zero(backend):
+    def model(v, math):
+        v("y", "Normal", v("x", "Normal", 0, 110 - v("m", "Normal", 100, 10)), 1.0, obs=0.5)
+
+    truth = log_quad(lambda s: norm.pdf(s, 10, 10) * norm.pdf(0.5, 0, np.hypot(1, s)) / norm.cdf(1), 0, 90)
+    assert_close(estimate(build(model, backend)), truth)
+
+
+def test_an_invalid_likelihood_is_noted(backend):
+    result = estimate(build(lambda v, math: v("y", "Poisson", v("rate", "Normal", 0, 1), obs=0), backend))
+    assert noted(result, "invalid parameters", "nats")
+
+
+def test_a_diffuse_precision_above_a_latent_is_not_renormalised(backend):
+    y = np.array([3.0, -4.0, 5.5])
+
+    def model(v, math):
+        v("y", "Normal", v("x", "Normal", 0, v("precision", "Gamma", 0.001, 0.001) ** -0.5, shape=3), 1.0, obs=y)
+
+    def log_f(t):
+        return stats.loggamma.logpdf(t, 0.001, np.log(1000)) + norm.logpdf(
+            y, 0, np.hypot(1, np.exp(-t / 2))[:, None]
+        ).sum(1)
+
+    assert_close(estimate(build(model, backend)), on_grid(log_f, (-30, 12), points=2001))
+
+
 def test_a_potential_must_be_declared_if_its_role_matters(backend):
     def model(v, math):
         x = v("x", "Normal", 0, 1)
