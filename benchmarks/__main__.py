@@ -1,4 +1,4 @@
-"""Reruns the comparison: python -m benchmarks [--seeds 50] [--peer-seeds 6] [--only TOOL ...] [PROBLEM ...]
+"""Reruns the comparison: python -m benchmarks [PROBLEM ...] [--seeds 25] [--seconds 60] [--only TOOL ...]
 
 Each row runs alone in a fresh process. Rows are kept in results.json, and `python -m benchmarks.summary` turns
 them into the tables and the plot of the docs.
@@ -19,13 +19,13 @@ from benchmarks.problem import PROBLEMS
 
 RESULTS = Path(__file__).with_name("results.json")
 PEERS = ("bridge", "pymc_smc", "dynesty")
-# dynesty needs each prior's inverse CDF, and takes minutes past a few parameters.
+# dynesty needs each prior's inverse CDF, and is slow past a few parameters.
 FOR_DYNESTY = ("helping", "assistants", "sleep", "mixture", "schools", "funnel")
 SECOND_OPINIONS = {"smc": ("helping", "sleep", "mixture", "funnel", "logistic"), "nested": ("sleep", "funnel")}
 
 
 def measure(name, tool, seeds, seconds):
-    """Runs until the seeds or the seconds are used up, but at least twice. Imports are not timed."""
+    """Runs until the seeds or the seconds are used up. Imports are not timed."""
     import jax
 
     import bfbridge
@@ -43,7 +43,8 @@ def measure(name, tool, seeds, seconds):
             problem.build(tool if tool in ("pymc", "numpyro") else "numpyro"),
             tool if tool in SECOND_OPINIONS else "auto",
         )
-    for seed in range(seeds):
+    # The two backends would give the same value for the same seed.
+    for seed in range(1000 * (tool == "pymc"), 1000 * (tool == "pymc") + seeds):
         start = time.perf_counter()
         if tool in PEERS:
             value, error, reliable = float(peer(seed)), None, None
@@ -53,7 +54,7 @@ def measure(name, tool, seeds, seconds):
             )
             value, error, reliable = found.log_evidence, found.error, found.reliable
         runs.append({"seconds": time.perf_counter() - start, "miss": value, "error": error, "reliable": reliable})
-        if seed and sum(run["seconds"] for run in runs) > seconds:
+        if sum(run["seconds"] for run in runs[1:]) > seconds or runs[0]["seconds"] > 30:
             break
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return {"megabytes": megabytes, "runs": [run | {"miss": run["miss"] - problem.truth} for run in runs]}
@@ -64,12 +65,15 @@ def main():
     growth = ["rows:10000", "rows:100000", "rows:1000000", "groups3000"]
     parser.add_argument("problems", nargs="*", default=[*common.COMMON, *hard.HARD, *growth])
     parser.add_argument("--only", nargs="+", default=["numpyro", "pymc", *PEERS, *SECOND_OPINIONS], metavar="TOOL")
-    parser.add_argument("--seeds", type=int, default=6)
-    parser.add_argument("--seconds", type=float, default=20, help="stop a row early after this long")
+    parser.add_argument("--seeds", type=int, default=25)
+    parser.add_argument(
+        "--seconds", type=float, default=60, help="stop a row once its later calls have taken this long"
+    )
     arguments = parser.parse_args()
     for name in arguments.problems:
         for tool in arguments.only:
             takes = {
+                "pymc": common.COMMON,
                 "dynesty": FOR_DYNESTY,
                 "bridge": set(common.COMMON) - {"changepoint"},
                 "pymc_smc": common.COMMON,

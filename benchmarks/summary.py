@@ -23,7 +23,7 @@ class Score(NamedTuple):
     @classmethod
     def of(cls, row):
         seconds, misses = ([run[key] for run in row["runs"]] for key in ("seconds", "miss"))
-        return cls(seconds[0], np.median(seconds[1:]), np.sqrt(np.mean(np.square(misses))), row["runs"])
+        return cls(seconds[0], np.median(seconds[1:] or seconds), np.sqrt(np.mean(np.square(misses))), row["runs"])
 
     @property
     def efficiency(self):

@@ -14,7 +14,7 @@ from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 
-from bfbridge.backends.pytensor_graphs import PYTHON, Variable, interpret, is_random, perform, rebuild
+from bfbridge.backends.pytensor_graphs import PYTHON, Variable, interpret, is_random, perform, rebuild, uncompiled
 from bfbridge.target import Values
 
 Draw = Callable[[np.random.Generator, int, Values], np.ndarray]
@@ -39,7 +39,7 @@ class Sampler:
         values = {name: np.broadcast_to(value, (count, *value.shape)) for name, value in inputs.items()} | dict(given)
         for name in (name for name in self._rvs if name in names):
             try:
-                with np.errstate(all="ignore"), warnings.catch_warnings():
+                with np.errstate(all="ignore"), warnings.catch_warnings(), uncompiled():
                     warnings.simplefilter("ignore")
                     if name not in self._draws:
                         self._draws[name] = self._build(name)
@@ -132,7 +132,7 @@ def _one_by_one(rv: Variable, parents: Mapping[str, Variable], shape: tuple[int,
         for row in range(count):
             try:
                 drawn[row] = function(*(np.asarray(values[key][row], parent.dtype) for key, parent in parents.items()))
-            except (ValueError, np.linalg.LinAlgError):
+            except (ValueError, ArithmeticError):
                 continue  # Its parents give it invalid parameters.
         return drawn
 

@@ -50,13 +50,21 @@ def _data(model: pm.Model, rv: Variable) -> np.ndarray:
     return value
 
 
-def _log_densities(rvs: list[Variable]) -> tuple[dict[Variable, Variable], dict[Variable, Variable], bool]:
+def _log_densities(
+    rvs: list[Variable], kept: Collection[Variable]
+) -> tuple[dict[Variable, Variable], dict[Variable, Variable], bool]:
     """Each variable's value and log density on the constrained scale, and whether the densities are its own."""
+    scored = rvs
+    if any(getattr(each, "dtype", "") == "float32" for each in ancestors(rvs)) and all(
+        rv.dtype != "float32" for rv in rvs
+    ):
+        # PyMC 5 holds plain numbers in single precision, and folds them while it derives the density.
+        scored = rebuild(rvs, {each: each for each in kept})
     values = {rv: rv.type(name=rv.name) for rv in rvs}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            terms = conditional_logp(values, warn_rvs=False)
+            terms = conditional_logp(dict(zip(scored, values.values(), strict=True)), warn_rvs=False)
         except (NotImplementedError, RuntimeError) as error:
             raise ModelError(f"PyMC cannot derive this model's density: {error}. Give that variable a logp.") from error
     separable = not any(each.category.__name__ == "NonSeparableLogpWarning" for each in caught)
@@ -101,7 +109,7 @@ def read(model: pm.Model, potentials: Mapping[str, str], variables: Collection[s
     shapes = {rv.name: priors.static_shape(rv) for rv in free} | {name: value.shape for name, value in inputs.items()}
     found = {rv.name: priors.classify(rv, model.rvs_to_transforms[rv], shapes[rv.name], order) for rv in free}
 
-    values, densities, separable = _log_densities(order)
+    values, densities, separable = _log_densities(order, [shared[name] for name in variables])
     slots = {rv.name: _slot(rv.name, shapes[rv.name], _is_discrete(rv)) for rv in order}
     slots |= {name: _slot(name, shapes[name], inputs[name].dtype.kind != "f") for name in variables}
     replacements = {each: slots[rv.name] for rv in order for each in (rv, values[rv])} | {

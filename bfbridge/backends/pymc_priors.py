@@ -20,7 +20,7 @@ from pytensor.tensor.random.op import RandomVariable
 from scipy import special
 
 from bfbridge.backends import refusals
-from bfbridge.backends.pytensor_graphs import PYTHON, Variable, constant
+from bfbridge.backends.pytensor_graphs import PYTHON, Variable, constant, uncompiled
 from bfbridge.errors import ModelError
 from bfbridge.formatting import parameter_text
 from bfbridge.target import Bijection, bijections
@@ -162,7 +162,8 @@ def _log_lkj_constant(n: int, eta: float) -> float:
 def _lkj_sign_is_wrong() -> bool:
     """At n = 2 and eta = 1 the correlation is uniform, so its density is 1/2. PyMC 5 says 2."""
     rv = pm.LKJCorr.dist(n=2, eta=1)
-    return bool(pm.logp(rv, np.zeros(1) if rv.ndim == 1 else np.eye(2)).eval(mode=PYTHON).sum() > 0.5)
+    with uncompiled():
+        return bool(pm.logp(rv, np.zeros(1) if rv.ndim == 1 else np.eye(2)).eval(mode=PYTHON).sum() > 0.5)
 
 
 def _lkj(rv: Variable) -> Prior:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Cast, Erfcx
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import CAReduce, Elemwise
 
 from bfbridge.target import Array, host
 
@@ -31,6 +32,11 @@ jax.config.update("jax_enable_x64", _callers_x64)
 Variable = Any
 _NARROW = ("float16", "float32")
 PYTHON = Mode(linker="py", optimizer="None")  # Compiles nothing.
+
+
+def uncompiled() -> Any:
+    """A context in which inner graphs, which ignore the outer mode, run in Python too."""
+    return pytensor.config.change_flags(mode="FAST_COMPILE")
 
 
 def _is_narrow(variable: Variable) -> bool:
@@ -56,6 +62,8 @@ def _remake(node: Any, inputs: list[Variable]) -> list[Variable]:
             return [pt.switch(pt.all(inputs[1:]), inputs[0], np.float64(-np.inf))]
         is_float = getattr(inputs[0], "dtype", "").startswith("float")
         return [pt.switch(pt.all(inputs[1:]), inputs[0], np.float64(np.nan)) if is_float else inputs[0]]
+    if isinstance(op, CAReduce) and not inputs[0].ndim and inputs[0].dtype.startswith("float"):
+        return inputs  # PyTensor 2 builds sums over an axis that a scalar does not have.
     if isinstance(op, Elemwise) and _is_narrow(node.outputs[0]):
         inputs = [pt.cast(each, "float64") for each in inputs]
         if isinstance(op.scalar_op, Cast):
@@ -172,7 +180,8 @@ class Graph:
         graph = FunctionGraph(inputs, variables, clone=True, copy_inputs=False)
         with pytensor.config.change_flags(floatX="float64"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            JAX.optimizer.rewrite(graph)
+            # Fusing would tie outputs to one another's inputs.
+            JAX.excluding("fusion").optimizer.rewrite(graph)
             self._functions = {node: self._convert(node) for node in graph.apply_nodes}
         self._outputs = dict(zip(outputs, graph.outputs, strict=True))
         self.native_ops = sorted({str(node.op) for node, function in self._functions.items() if function is None})
@@ -211,15 +220,12 @@ class Graph:
         if function is None:
             return cls._call_native(node, inputs)
         # Constant masks and shapes must stay concrete, but the array that an op works on must be JAX's.
-        arrays = len(inputs) if isinstance(node.op, HasInnerGraph) else 1
-        inputs = [
-            jnp.asarray(each) if i < arrays and isinstance(each, np.ndarray) else each for i, each in enumerate(inputs)
-        ]
-        try:
-            results = function(*inputs)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, NotImplementedError):
-            return cls._call_native(node, inputs)
-        return results if len(node.outputs) > 1 else [results]
+        for arrays in (len(inputs), 1) if isinstance(node.op, HasInnerGraph) else (1,):
+            converted = [jnp.asarray(each) if isinstance(each, np.ndarray) else each for each in inputs[:arrays]]
+            with suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError, NotImplementedError):
+                results = function(*converted, *inputs[arrays:])
+                return results if len(node.outputs) > 1 else [results]
+        return cls._call_native(node, inputs)
 
     @staticmethod
     def _call_native(node: Any, inputs: list[Array]) -> list[Array]:

@@ -72,7 +72,7 @@ class Budget:
     def running(self, title: str, progressbar: bool) -> Iterator[None]:
         # Idle BLAS threads spin, and would take the cores from JAX.
         style = "{desc}: {n_fmt} evaluations [{elapsed}{postfix}]"
-        interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10.0  # A log file keeps every update.
+        interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 3.0  # A log file keeps every update.
         bar = tqdm(
             mininterval=interval,
             desc=title,
@@ -89,7 +89,7 @@ class Budget:
         """Run independent jobs that take about `seconds` in all, on several cores if that is worth it."""
         if seconds < _SECONDS_WORTH_THREADS:
             return list(map(function, items))
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "bfbridge") as pool:
             try:
                 return list(pool.map(np.errstate(all="ignore")(function), items))
             except BaseException:  # Ctrl-C, or one job's failure, stops the other jobs at their next step.

@@ -61,11 +61,7 @@ def test_cumulative_thresholds_are_renormalised():
     frame = pd.DataFrame({"y": pd.Categorical(list("abcabb"), ordered=True), "x": np.zeros(6) + [0, 1] * 3})
     model = bmb.Model("y ~ x", frame, family="cumulative", priors={"x": normal(1)})
     result, rng = estimate(model), np.random.default_rng(0)
-    prior = (
-        model.components["threshold"].prior.args
-        if hasattr(model, "components")
-        else model.parameters["threshold"].prior.args
-    )
+    prior = (getattr(model, "parameters", None) or model.components)["threshold"].prior.args
     cuts = rng.normal(prior["mu"], prior["sigma"], (2_000_000, 2))
     cuts = cuts[cuts[:, 0] < cuts[:, 1]]
     eta = rng.normal(size=(len(cuts), 1)) * frame.x.to_numpy()

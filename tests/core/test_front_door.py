@@ -1,6 +1,7 @@
 """evidence, bayes_factor and compare, as a user calls them."""
 
 import functools
+import io
 import os
 import signal
 import subprocess
@@ -173,20 +174,22 @@ def test_running_out_of_time_gives_an_honest_error(method):
     assert "NOT RELIABLE" in repr(result)
 
 
-def test_ctrl_c_stops_the_work_and_the_progress_bar_goes_to_stderr(capsys):
-    model = mean_in_pymc()
-    estimate(model, method="smc", tol=0.1)
-    before = threading.active_count()
+def test_ctrl_c_stops_the_work_once_the_progress_bar_shows_on_stderr(capsys, monkeypatch):
+    shown = threading.Event()
+
+    class Terminal(io.StringIO):
+        def write(self, text):
+            if "evaluations" in text and not shown.is_set():
+                shown.set()
+                os.kill(os.getpid(), signal.SIGINT)
+            return super().write(text)
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits 'ignore'.
-    alarm = threading.Timer(2.5, os.kill, (os.getpid(), signal.SIGINT))
-    alarm.start()
     with pytest.raises(KeyboardInterrupt):
-        bfb.evidence(model, method="smc", tol=1e-9, max_seconds=600)
-    alarm.join()
-    assert threading.active_count() <= before + 1  # tqdm keeps a monitor thread.
-    printed = capsys.readouterr()
-    assert "evaluations" in printed.err
-    assert not printed.out
+        bfb.evidence(mean_in_pymc(), method="smc", tol=1e-9, max_seconds=120)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("bfbridge")]
+    assert not capsys.readouterr().out
 
 
 def test_compare():
