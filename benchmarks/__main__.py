@@ -34,7 +34,7 @@ def measure(name, tool, seeds, seconds):
     for library in ("arviz", "blackjax"):
         importlib.import_module(library)
     name, _, size = name.partition(":")
-    problem, runs = PROBLEMS[name](*[int(size)] * bool(size)), []
+    problem, runs = PROBLEMS[name](int(size)) if size else PROBLEMS[name](), []
     if tool in PEERS:
         jax.config.update("jax_enable_x64", True)
         peer = getattr(importlib.import_module("benchmarks.peers"), tool)(problem)
