@@ -77,7 +77,7 @@ def plot(scores):
             ax.loglog(points[:, column], points[:, 2], marker, color=colour, label=label, markersize=5)
     axes[0].set(xlabel="first call (s)", ylabel="RMSE (nats)")
     axes[1].set(xlabel="later calls (s)")
-    axes[1].legend(frameon=False, loc="upper left")
+    axes[1].legend(frameon=False, loc="lower right")
     figure.savefig(HERE.parent / "docs" / "error-against-time.png", dpi=110)
 
 
@@ -89,7 +89,7 @@ def main():
         ["Problem", "bfbridge, NumPyro", "bfbridge, PyMC", *PEERS.values()],
         [[name, *(row.get(tool, "") for tool in (*OURS, *PEERS))] for name, row in everyday.items()],
     )
-    gains = {name: ratios(row) for name, row in everyday.items()}
+    gains = {name: ratios(row) if row.keys() & PEERS.keys() else (np.nan,) * 3 for name, row in everyday.items()}
     table(
         [
             "Problem",
@@ -112,7 +112,7 @@ def main():
         ],
     )
     print("All runs:", honesty([run for row in everyday.values() for tool in OURS for run in row[tool].runs]))
-    print(f"Geometric mean efficiency: {np.exp(np.mean([np.log(gain[2]) for gain in gains.values()])):,.0f}\n")
+    print(f"Geometric mean efficiency: {np.exp(np.nanmean([np.log(gain[2]) for gain in gains.values()])):,.0f}\n")
     table(
         [
             "Problem",
