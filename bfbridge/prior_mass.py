@@ -169,6 +169,7 @@ def normalised(
         for name in target.layout.prior_terms
         if name not in target.sites and not target.reads[name] <= set(improper)
     ]
+    target.start_compiling()
     draws = _forward_draws(target, rng, _PROBES if target.seconds < 1e-3 else 16)
     invalid = [
         name

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.scipy.special import gammaln, xlog1py, xlogy
 from numpyro.distributions import constraints
 
 from bfbridge.formatting import parameter_text
@@ -187,6 +188,14 @@ def _valid_parameters(fn: dist.Distribution) -> Array:
     return valid
 
 
+def _log_prob(fn: dist.Distribution, value: Array) -> Array:
+    if type(fn).log_prob is not dist.Beta.log_prob:
+        return fn.log_prob(value)
+    # NumPyro's computes the density twice, for a gradient on the bounds, and that takes seconds to compile.
+    a, b = fn.concentration1, fn.concentration0
+    return xlogy(a - 1.0, value) + xlog1py(b - 1.0, -1.0 * value) + gammaln(a + b) - gammaln(a) - gammaln(b)
+
+
 def log_density(fn: dist.Distribution, value: Array, masked: bool = True) -> Array:
     """`log_prob`, and -inf for a value outside the support or a parameter outside its range."""
     if isinstance(fn, dist.Unit):
@@ -201,7 +210,7 @@ def log_density(fn: dist.Distribution, value: Array, masked: bool = True) -> Arr
             # A prior stays elementwise, so that one element can be pinned.
             return inner.sum(tuple(range(-fn.reinterpreted_batch_ndims, 0))) if masked else inner
         return jnp.broadcast_to(inner, np.broadcast_shapes(inner.shape, fn.batch_shape)) if masked else inner
-    density, constraint = fn.log_prob(value), support(fn)
+    density, constraint = _log_prob(fn, value), support(fn)
     if isinstance(fn, dist.ImproperUniform) and is_interval(constraint):
         log_width = jnp.broadcast_to(jnp.log(constraint.upper_bound - constraint.lower_bound), jnp.shape(value))
         density = density - log_width.sum(tuple(range(-fn.event_dim, 0)))

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
-from scipy.cluster.vq import kmeans2
 from scipy.special import softmax
 
 from bfbridge.estimators.layers import Affine, Matrix, matrix_power
@@ -73,6 +72,8 @@ def partition(x: Matrix, score: Matrix, log_density: Callable[[Matrix], Matrix])
 
 def overlapping_normals(x: Matrix, log_weight: Matrix, rng: np.random.Generator) -> tuple[list[Affine], Matrix]:
     """A normal mixture fitted by EM, for ridges and for modes that bridges join, with each normal's mass."""
+    from scipy.cluster.vq import kmeans2  # Slow to import, and seldom needed.
+
     count, dim = x.shape
     centre, scale = x.mean(0), x.std(0) + 1e-300
     points = (x - centre) / scale

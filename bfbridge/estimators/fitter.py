@@ -198,7 +198,11 @@ class Fitter:
 
     def _laplace(self, pool: Pool) -> Transport | None:
         train = pool.rows(~pool.held_out)
-        if len(train.x) < 96 or not len(scales := self.structure(train.x, train.score).scales(self.bounded)):
+        structure = self.structure(train.x, train.score)
+        # Many independent locals are served by the tabulated layers, with skew and at a fraction of the cost.
+        if len(train.x) < 96 or (train.x.shape[1] > _CHEAP_LAPLACE and not structure.coupled):
+            return None
+        if not len(scales := structure.scales(self.bounded)):
             return None
         layer = Laplace.fit(train.x, self.evaluate, scales, natural_unit(train.x, train.score))
         drawn, dim = train.x[:, scales], pool.x.shape[1]

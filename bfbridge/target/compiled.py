@@ -5,7 +5,8 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -30,7 +31,7 @@ _CALLBACK_NANOSECONDS = 30_000
 # In JAX 0.10, this fusion gives wrong sums for large batches, and says nothing.
 _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
-_executables: OrderedDict[Hashable, Any] = OrderedDict()
+_executables: OrderedDict[Hashable, Future] = OrderedDict()
 _lock = threading.RLock()
 
 
@@ -124,6 +125,14 @@ def to_device(tree: Any) -> Any:
         return jax.device_put(tree)
 
 
+def _compiling(lowered: Any, options: dict[str, Any]) -> Future:
+    """XLA lets go of the interpreter, so one program compiles while the next is traced or an earlier one runs."""
+    worker = ThreadPoolExecutor(1, "bfbridge-compile")
+    future = worker.submit(lowered.compile, options)
+    worker.shutdown(wait=False)
+    return future
+
+
 class Program:
     """`function(inputs, *row)`, mapped over the rows of NumPy arrays.
 
@@ -144,14 +153,17 @@ class Program:
         wanted = max(_BATCH_SECONDS / self.seconds, 16) if jax.default_backend() == "cpu" else 256
         self.batch = 2 ** int(np.log2(max(min(batch or min(wanted, 256), _BATCH_ELEMENTS / (elements + 1)), 1)))
         self._draws = batch is not None
-        self._compiled: dict[Hashable, Any] = {}
+        self._compiled: dict[Hashable, Future] = {}
 
     @cached_property
     def _key(self) -> Hashable:
         return _structure(self._jaxpr), self._outputs
 
     def executable(self, wrap: Callable[..., Any], inputs: Any, *arguments: Any, static: tuple = ()) -> Callable:
-        """`wrap(function, *static, *arguments)` compiled, where `function` takes one row. It takes the arguments."""
+        """`wrap(function, *static, *arguments)` compiled, where `function` takes one row. It takes the arguments.
+
+        Compilation goes on in the background, and the first call waits for it.
+        """
         key = (wrap, static, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments)))
         if key not in self._compiled:
             jaxpr, outputs = self._jaxpr, self._outputs
@@ -169,12 +181,17 @@ class Program:
             shared = (self._key, key, jax.tree.structure((inputs, arguments)))
             with _lock, float64():
                 if shared not in _executables:
-                    _executables[shared] = jax.jit(whole).lower(self.constants, inputs, *arguments).compile(options)
+                    _executables[shared] = _compiling(jax.jit(whole).lower(self.constants, inputs, *arguments), options)
                     if len(_executables) > _KEPT_PROGRAMS:
                         _executables.popitem(last=False)
                 _executables.move_to_end(shared)
                 self._compiled[key] = _executables[shared]
-        return partial(self._compiled[key], self.constants, inputs)
+        compiling = self._compiled[key]
+        return lambda *arguments: compiling.result()(self.constants, inputs, *arguments)
+
+    def prepare(self, inputs: Any, *row: np.ndarray, wrap: Callable[..., Any] | None = None) -> None:
+        """Start compiling what a call on rows like this one will need."""
+        self.executable(wrap or _each_row, inputs, *(np.tile(each, (self.batch, 1)) for each in row))
 
     def __call__(self, inputs: Any, *rows: Any, wrap: Callable[..., Any] | None = None) -> Any:
         leaves, structure = jax.tree.flatten(rows)

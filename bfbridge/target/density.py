@@ -17,6 +17,7 @@ from bfbridge.target.layout import Arguments, Layout, run_at
 from bfbridge.target.model import Array, Model, Site, Values
 
 _SECONDS_WORTH_A_COMPILATION = 0.02
+_LARGE_BATCH = 2048
 _MAX_REJECTION_ELEMENTS = 4_000_000
 
 
@@ -148,13 +149,19 @@ class Target:
         """Whether JAX can take the gradient. Finite differences stand in where it cannot."""
         if "automatic" not in self._numeric:
             try:
-                self.layout.log_densities(
-                    self.device_arguments, np.zeros((1, self.dim)), np.ones((1, 2)), wrap=_with_gradient
+                self.layout.log_densities.prepare(
+                    self.device_arguments, np.zeros(self.dim), np.ones(2), wrap=_with_gradient
                 )
                 self._numeric["automatic"] = np.array(True)
             except (ValueError, NotImplementedError, TypeError):
                 self._numeric["automatic"] = np.array(False)
         return bool(self._numeric["automatic"])
+
+    def start_compiling(self) -> None:
+        """Let the densities compile in the background, for a caller that has other work to do first."""
+        program = self.layout.log_densities
+        if self.dim and (not self.differentiable or program.seconds * _LARGE_BATCH > _SECONDS_WORTH_A_COMPILATION):
+            program.prepare(self.device_arguments, np.zeros(self.dim))
 
     def _evaluate(self, positions: np.ndarray, weights: np.ndarray | None) -> Densities:
         """Densities at safe positions, with the gradient of the weighted two if there are weights."""
