@@ -7,9 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bfbridge.analyses.agreement import CrossCheck
     from bfbridge.analyses.averaging import average, inclusion
-    from bfbridge.analyses.comparison import Comparison, bayes_factor, compare
-    from bfbridge.analyses.cross_check import CrossCheck, cross_check
+    from bfbridge.analyses.comparing import bayes_factor, compare
+    from bfbridge.analyses.comparison import Comparison
+    from bfbridge.analyses.cross_check import cross_check
     from bfbridge.analyses.groups import compare_groups
     from bfbridge.analyses.nesting.point_null import savage_dickey
     from bfbridge.analyses.nesting.region_null import hypothesis
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from bfbridge.analyses.saved import load_result
     from bfbridge.analyses.sensitivity import sensitivity
     from bfbridge.analyses.sequential import sequential
-    from bfbridge.analyses.simulation import simulate
+    from bfbridge.analyses.simulating import simulate
     from bfbridge.api import evidence
     from bfbridge.errors import ModelError, NotApplicable
     from bfbridge.methods import AIS, SMC, Auto, Forward, Nested, PyMCSMC
@@ -29,8 +31,10 @@ if TYPE_CHECKING:
     from bfbridge.spec import Hypothesis, Spec, load
 
 _HOMES = {
-    "analyses.comparison": ("Comparison", "bayes_factor", "compare"),
-    "analyses.cross_check": ("CrossCheck", "cross_check"),
+    "analyses.comparison": ("Comparison",),
+    "analyses.comparing": ("bayes_factor", "compare"),
+    "analyses.agreement": ("CrossCheck",),
+    "analyses.cross_check": ("cross_check",),
     "analyses.nesting.point_null": ("savage_dickey",),
     "analyses.nesting.region_null": ("hypothesis",),
     "analyses.nesting.table": ("savage_dickey_table",),
@@ -40,7 +44,7 @@ _HOMES = {
     "analyses.groups": ("compare_groups",),
     "analyses.sensitivity": ("sensitivity",),
     "analyses.sequential": ("sequential",),
-    "analyses.simulation": ("simulate",),
+    "analyses.simulating": ("simulate",),
     "api": ("evidence",),
     "errors": ("ModelError", "NotApplicable"),
     "methods": ("AIS", "SMC", "Auto", "Forward", "Nested", "PyMCSMC"),

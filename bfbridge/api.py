@@ -1,7 +1,7 @@
 """`evidence`: picks the backend and the method for one model. Closed forms load no PPL and no JAX."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from bfbridge.errors import ModelError, NotApplicable
 from bfbridge.fingerprint import Fingerprint
 from bfbridge.formatting import parameter_text
+from bfbridge.messages import improper_priors
 from bfbridge.results import Evidence, versions
 from bfbridge.spec import Hypothesis
 
@@ -63,6 +64,15 @@ class Options:
     @property
     def method_name(self) -> str:
         return getattr(self.method, "name", self.method)
+
+    @property
+    def allows_closed_form(self) -> bool:
+        return self.method == "exact" or (self.method, self.backend) == ("auto", None)
+
+    def with_improper_of(self, models: Iterable[Any]) -> "Options":
+        """A spec has already checked that its hypotheses share their improper priors."""
+        names = {name for model in models if isinstance(model, Hypothesis) for name in model.improper}
+        return replace(self, shared_improper=sorted({*self.shared_improper, *names}))
 
     def budget(self, polish: bool = True) -> "Budget":
         from bfbridge.estimators.budget import Budget
@@ -123,8 +133,8 @@ def evidence_with(
 ) -> Evidence:
     """`evidence` for analyses: `model` may be a Source, and `null` pins some of its variables."""
     started = time.perf_counter()
-    wants_exact = options.method == "exact" or (options.method, options.backend) == ("auto", None)
-    if wants_exact and isinstance(model, Hypothesis) and null is None and (found := _closed_form(options, model, seed)):
+    closed = options.allows_closed_form and isinstance(model, Hypothesis) and null is None
+    if closed and (found := _closed_form(options, model, seed)):
         return replace(found, seconds=time.perf_counter() - started)
     from bfbridge.fitting import Fit
 
@@ -148,13 +158,15 @@ def _estimator(options: Options, source: "Source", null: Mapping[str, Any] | Non
 def _closed_form(options: Options, hypothesis: Hypothesis, seed: int) -> Evidence | None:
     if (exact := hypothesis.exact()) is None:
         return None
+    if refused := [name for name in hypothesis.improper if name not in options.shared_improper]:
+        raise improper_priors(refused)
     estimating = replace(options, method="auto", backend=options.backend or "numpyro")
     return Evidence(
         log_evidence=float(exact.log_evidence),
         error=0.0,
         method="exact",
         name=hypothesis.name,
-        diagnostics={"closed_form": exact.family},
+        diagnostics={"closed_form": exact.family} | ({"flat": exact.flat} if exact.flat else {}),
         priors=hypothesis.priors_with_constants(),
         likelihood=hypothesis.likelihood(),
         fingerprint=Fingerprint.of(hypothesis.observed(), hypothesis.discrete_observed),

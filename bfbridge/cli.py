@@ -1,6 +1,7 @@
 """The `bfbridge` command."""
 
 import argparse
+import gc
 import json
 import math
 import sys
@@ -125,6 +126,8 @@ def _new(arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if argv is None:  # The process is ours. Imports and tracing make millions of lasting objects, and little garbage.
+        gc.set_threshold(200_000)
     try:
         return arguments.run(arguments)
     except (ModelError, OSError) as error:

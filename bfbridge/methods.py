@@ -14,6 +14,7 @@ from bfbridge.estimators.estimate import Estimate, combine
 from bfbridge.estimators.forward import Forward
 from bfbridge.estimators.nested import Nested
 from bfbridge.estimators.tempering import AIS, SMC
+from bfbridge.messages import above_tol
 from bfbridge.target import Target
 
 
@@ -28,7 +29,7 @@ class PyMCSMC:
     def run(self, source: Source, target: Target, rng: np.random.Generator, budget: Budget) -> Estimate:
         replicates, fit = samplers.pymc_smc(source, target, rng, self.draws, self.chains)
         value, error = combine(replicates)
-        problems = [text.replace("max_seconds", "PyMCSMC(draws=)") for text in budget.shortfall(error)]
+        problems = above_tol(error, budget.tol, "PyMCSMC(draws=)")
         if not np.std(replicates) < 0.7:
             error = max(error, float(np.nan_to_num(np.var(replicates) + np.std(replicates), nan=np.inf)))
             problems = ["PyMC's chains disagree, so their mean is probably too low. Use method='auto'."]

@@ -10,14 +10,11 @@ from bfbridge.errors import ModelError
 from bfbridge.estimators.auto import Auto
 from bfbridge.estimators.budget import Budget
 from bfbridge.estimators.estimate import Estimate, log_mean
+from bfbridge.messages import improper_priors, quoted
 from bfbridge.target import Target
 
 _PROBES = 256
 _INDISTINGUISHABLE = 2e-3  # nats
-
-
-def quoted(names: Iterable[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names)
 
 
 def with_ancestors(target: Target, terms: Iterable[str]) -> set[str]:
@@ -56,11 +53,7 @@ def _refuse_improper(target: Target, allowed: Collection[str]) -> list[str]:
         name for name, site in target.sites.items() if site.prior == "improper" and name in target.layout.prior_terms
     ]
     if refused := [name for name in improper if name not in allowed]:
-        raise ModelError(
-            f"{quoted(refused)} {'has an improper prior' if len(refused) == 1 else 'have improper priors'}, so the "
-            "evidence is arbitrary. Use a proper prior or, if every compared model has this same one, pass "
-            f"shared_improper={refused} to bayes_factor() or compare()."
-        )
+        raise improper_priors(refused)
     return improper
 
 

@@ -1,7 +1,6 @@
-"""Bayes factors and posterior model probabilities."""
+"""Finished evidences side by side: their Bayes factors and posterior model probabilities."""
 
 import math
-import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from bfbridge.analyses import compatibility
-from bfbridge.api import Options, child_seeds, evidence_with, seed_of
 from bfbridge.errors import ModelError
 from bfbridge.formatting import SCALE_NAME, Page, from_log, probability_text, with_error
 from bfbridge.results import BayesFactor, Displayed, Evidence, Saveable, method_sentences, model_probabilities
-from bfbridge.spec import Hypothesis, Spec
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -211,117 +208,3 @@ def combine(
     if shared or any(each.method == "supermodel" for each in evidences.values()):
         evidences = {name: replace(each, log_evidence=math.nan) for name, each in evidences.items()}
     return Comparison(evidences, logs, normalised_priors(prior_probs, list(evidences)), title, tuple(remarks), seed)
-
-
-def with_spec_improper(options: Options, models: Collection[Any]) -> Options:
-    """A spec has already checked that its hypotheses share their improper priors."""
-    names = {name for model in models if isinstance(model, Hypothesis) for name in model.improper}
-    return replace(options, shared_improper=sorted({*options.shared_improper, *names}))
-
-
-def _evidences(
-    options: Options, jobs: Mapping[str, tuple[Any, Mapping[str, Any] | None]], seed: int
-) -> dict[str, Evidence]:
-    """Each job is a model and its pins. They share `max_seconds`, and `tol` is a ceiling on the error of a ratio."""
-    if options.method_name == "supermodel":
-        from bfbridge.analyses import supermodel
-
-        return supermodel.evidences(options, jobs, seed)
-    found, started = {}, time.monotonic()
-    for index, ((name, (model, null)), child) in enumerate(
-        zip(jobs.items(), child_seeds(seed, len(jobs)), strict=True)
-    ):
-        left = options.max_seconds and max(options.max_seconds - (time.monotonic() - started), 1e-3) / (
-            len(jobs) - index
-        )
-        each = replace(options, max_seconds=left, tol=options.tol / math.sqrt(2))
-        found[name] = (
-            model if isinstance(model, Evidence) else _within(options.tol, evidence_with(each, model, child, null=null))
-        )
-    return found
-
-
-def _within(tol: float, evidence: Evidence) -> Evidence:
-    """Each model aims below the shared ceiling, but only the user's own ceiling can fail it."""
-    return replace(
-        evidence, problems=tuple(text for text in evidence.problems if evidence.error > tol or "above tol" not in text)
-    )
-
-
-def compare(
-    models: Mapping[str, Any],
-    prior_probs: Any = None,
-    *,
-    same_data: bool = False,
-    random_seed: Any = None,
-    **options: Any,
-) -> Comparison:
-    """Posterior probabilities of several models of the same data.
-
-    `models` is a Spec, or a dict of models or Evidences. `prior_probs` is a dict or a list, equal by default.
-    `shared_improper=[...]` vouches for improper priors that all the models share, and `same_data=True` for models
-    that observe different encodings of the data. Other keywords are those of `evidence`, and reach every model.
-    """
-    if not isinstance(models, Mapping) or len(models) < 2:
-        raise ModelError("compare() needs a Spec, or a dict of at least two named models.")
-    title = ""
-    if isinstance(models, Spec):
-        title, prior_probs = models.title or "", models.prior_probs if prior_probs is None else prior_probs
-    normalised_priors(prior_probs, list(models))
-    settings, seed = with_spec_improper(Options(**options), models.values()), seed_of(random_seed)
-    evidences = _evidences(settings, {name: (model, None) for name, model in models.items()}, seed)
-    found = combine(evidences, prior_probs, settings.shared_improper, same_data, title, seed)
-    tests = [(name, model.p_value()) for name, model in models.items() if isinstance(model, Hypothesis)]
-    p_values = [
-        f"For contrast, the exact two-sided p-value of '{name}' is {p:.3g}." for name, p in tests if p is not None
-    ]
-    return replace(found, remarks=(*p_values, *found.remarks))
-
-
-def bayes_factor(
-    alternative: Any = None,
-    null: Any = None,
-    *,
-    prior_probability: float = 0.5,
-    same_data: bool = False,
-    random_seed: Any = None,
-    **options: Any,
-) -> BayesFactor:
-    """The Bayes factor of `alternative` over `null`.
-
-    Each is a model or an Evidence. `null` may also be a dict such as {"delta": 0} or {"beta[1]": 0}, which pins those
-    variables of the alternative and keeps its other priors. `prior_probability` is the alternative's. Other keywords
-    are those of `compare`.
-    """
-    if null is None:
-        raise ModelError("bayes_factor() needs a null: a second model, or pinned values such as null={'delta': 0}.")
-    if not 0 < prior_probability < 1:
-        raise ModelError(f"prior_probability is {prior_probability}. It must lie between 0 and 1.")
-    settings, seed = with_spec_improper(Options(**options), [alternative, null]), seed_of(random_seed)
-    if isinstance(null, dict):
-        source = alternative.fit.source if isinstance(alternative, Evidence) else settings.read(alternative)
-        label = ", ".join(f"{name} = {value}" for name, value in null.items())
-        jobs = {
-            label: (source, null),
-            "alternative": (alternative if isinstance(alternative, Evidence) else source, None),
-        }
-    else:
-        names = [
-            model.name if isinstance(model, Hypothesis) else default
-            for model, default in ((null, "null"), (alternative, "alternative"))
-        ]
-        jobs = dict(
-            zip(
-                names if len(set(names)) == 2 else ["null", "alternative"],
-                [(null, None), (alternative, None)],
-                strict=True,
-            )
-        )
-    found = combine(
-        _evidences(settings, jobs, seed),
-        [1 - prior_probability, prior_probability],
-        settings.shared_improper,
-        same_data,
-        seed=seed,
-    )
-    return found.bayes_factor(*reversed(jobs))

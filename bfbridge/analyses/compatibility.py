@@ -60,6 +60,10 @@ def _improper_shape(evidence: Evidence, names: list[str]) -> np.ndarray:
 def check_shared_improper(evidences: Mapping[str, Evidence], names: Collection[str]) -> list[str]:
     """The names whose priors really are improper, once they have proved identical in every model."""
 
+    flats = [each.diagnostics.get("flat") for each in evidences.values()]
+    if flats[0] and flats.count(flats[0]) == len(flats):  # Closed forms, which need no model to be compiled.
+        return list(flats[0])
+
     def is_improper(evidence: Evidence, name: str) -> bool:
         target = evidence.fitted and evidence.fit.target
         return bool(target and name in target.slices and target.sites[name].prior == "improper")

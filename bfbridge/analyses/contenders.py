@@ -1,4 +1,4 @@
-"""What the analyses that repeat an estimate many times share: their models, their options, and their checks."""
+"""The models that an analysis sets against each other: their names, their options, and their data."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bfbridge.analyses.comparison import with_spec_improper
 from bfbridge.api import Options
 from bfbridge.errors import ModelError, NotApplicable
 from bfbridge.spec import Hypothesis, Spec
@@ -40,7 +39,7 @@ def pair(alternative: Any, null: Any) -> dict[str, Contender]:
 
 def settings_for(models: Collection[Any], options: Mapping[str, Any]) -> Options:
     """The options for one model's estimate, given that `tol` is a ceiling on the error of a ratio."""
-    settings = with_spec_improper(Options(**options), models)
+    settings = Options(**options).with_improper_of(models)
     if settings.method_name in ("pymc-smc", "supermodel"):
         raise NotApplicable(f"'{settings.method_name}' cannot follow changing data or priors. Use method='auto'.")
     return replace(settings, tol=settings.tol / math.sqrt(2))
@@ -48,8 +47,7 @@ def settings_for(models: Collection[Any], options: Mapping[str, Any]) -> Options
 
 def have_closed_forms(contenders: Collection[Contender], settings: Options) -> bool:
     """Whether every model has a closed form that the options allow. Asking for one that is absent is an error."""
-    allowed = settings.method == "exact" or (settings.method, settings.backend) == ("auto", None)
-    closed = allowed and all(
+    closed = settings.allows_closed_form and all(
         isinstance(model, Hypothesis) and pins is None and model.exact() is not None for model, pins in contenders
     )
     if settings.method == "exact" and not closed:

@@ -3,159 +3,55 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import stats
 from tqdm.auto import tqdm
 
 from bfbridge.analyses import ports
-from bfbridge.analyses.comparison import bayes_factor, combine, with_spec_improper
+from bfbridge.analyses.agreement import AGREES, DISAGREES, NOT_APPLICABLE, UNRELIABLE, CrossCheck, Row, judge
+from bfbridge.analyses.comparing import compare
+from bfbridge.analyses.comparison import combine
+from bfbridge.analyses.nesting.point_null import savage_dickey
 from bfbridge.api import BACKENDS, Options, evidence_with, seed_of
 from bfbridge.backends import samplers
 from bfbridge.backends.sources import Source
 from bfbridge.errors import ModelError, NotApplicable
-from bfbridge.formatting import Page, from_log, with_error
-from bfbridge.methods import PyMCSMC
-from bfbridge.results import BayesFactor, Displayed, Evidence
+from bfbridge.messages import apart_from_tol
+from bfbridge.methods import Nested, PyMCSMC
+from bfbridge.results import BayesFactor, Evidence
 from bfbridge.spec import Hypothesis
 
 MODEL_METHODS = ("auto", "smc", "ais", "nested", "forward", "pymc-smc")
 RATIO_METHODS = ("supermodel", "savage-dickey")
-AGREES, DISAGREES, UNRELIABLE, NOT_APPLICABLE = "agrees", "DISAGREES", "unreliable", "not applicable"
-_FALSE_ALARM = 0.002  # for the whole table
 
 
-@dataclass(frozen=True)
-class Row:
-    """One estimate. If `model` is 'a / b', it is their log Bayes factor."""
-
-    model: str
-    backend: str
-    method: str
-    log_evidence: float = math.nan
-    error: float = math.nan
-    exact: float = math.nan
-    gap: float = math.nan  # in standard errors: from the exact value, or else from the other rows' weighted mean
-    seconds: float = math.nan
-    verdict: str = AGREES
-    remark: str = ""
-    replicates: int = 16  # how many the error rests on
+Run = Callable[[], Evidence | BayesFactor]
+Job = tuple[Row, Run | None]  # A row, and what fills it in unless it is complete.
 
 
-@dataclass(frozen=True, repr=False)
-class CrossCheck(Displayed):
-    rows: tuple[Row, ...]
-    notes: tuple[str, ...] = ()
-    random_seed: int | None = None
-
-    @property
-    def agrees(self) -> bool:
-        return all(row.verdict != DISAGREES for row in self.rows)
-
-    @property
-    def reliable(self) -> bool:
-        """Whether nothing disagrees, and every model has an estimate that was confirmed."""
-        confirmed = {row.model for row in self.rows if row.verdict == AGREES and not math.isnan(row.gap)}
-        return self.agrees and all(
-            row.model in confirmed for row in self.rows if row.verdict != NOT_APPLICABLE and row.method != "densities"
-        )
-
-    @property
-    def table(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame(map(asdict, self.rows)).drop(columns="replicates")
-
-    def page(self) -> Page:
-        def number(value: float, pattern: str) -> str:
-            return "" if math.isnan(value) else format(value, pattern)
-
-        cells, remarks, factors = [], {}, []  # type: ignore[var-annotated]
-        for row in self.rows:
-            estimate = "" if math.isnan(row.log_evidence) else with_error(row.log_evidence, row.error)
-            mark = f" [{remarks.setdefault(row.remark, len(remarks) + 1)}]" if row.remark else ""
-            numbers = number(row.exact, ".4f"), number(row.gap, "+.1f"), number(row.seconds, ".1f")
-            cells.append((row.model, row.backend, row.method, estimate, *numbers, row.verdict + mark))
-            if " / " in row.model and row.method == "auto" and estimate:
-                factors.append(
-                    f"By {row.backend}, the Bayes factor {row.model} is {from_log(row.log_evidence, row.error)}."
-                )
-        if not self.agrees:
-            verdict = "THE METHODS DISAGREE, by more than their errors allow."
-        else:
-            verdict = (
-                "All the reliable estimates agree."
-                if self.reliable
-                else "Too few estimates were reliable to confirm the result."
-            )
-        header = ("model", "backend", "method", "log value", "exact", "gap (se)", "seconds", "verdict")
-        return Page(
-            "Cross-check",
-            cells,
-            (),
-            self.notes,
-            header,
-            [*(f"[{index}] {text}" for text, index in remarks.items()), *factors, verdict],
-        )
-
-
-def _timed(row: Row, run: Callable[[], Evidence | BayesFactor]) -> tuple[Row, Any]:
-    started = time.perf_counter()
-    try:
-        result = run()
-    except NotApplicable as reason:
-        return replace(row, verdict=NOT_APPLICABLE, remark=str(reason)), None
-    # A loose error is no fault here, since the gap is measured in it.
-    problems = [text for text in result.problems if "above tol" not in text]
+def _filled(row: Row, result: Evidence | BayesFactor, seconds: float) -> Row:
+    problems = apart_from_tol(result.problems)  # A loose error is no fault here, since the gap is measured in it.
     return replace(
         row,
         log_evidence=result.log_evidence if isinstance(result, Evidence) else result.log_bf10,
         error=result.error,
-        seconds=time.perf_counter() - started,
+        seconds=seconds,
         verdict=UNRELIABLE if problems else AGREES,
         remark=" ".join(problems),
         replicates=len(result.diagnostics.get("replicates", range(16))),
-    ), result
+    )
 
 
-def judge(rows: Sequence[Row]) -> tuple[Row, ...]:
-    """Fill in the gaps and verdicts. The bar allows for the number of rows, and for errors that are estimates too."""
-    judged = []
-    for row in rows:
-        others = [
-            other
-            for other in rows
-            if other.model == row.model
-            and other is not row
-            and other.verdict == AGREES
-            and not math.isnan(other.log_evidence)
-        ]
-        if math.isnan(row.log_evidence) or (math.isnan(row.exact) and not others):
-            judged.append(row)
-            continue
-        centre, spread = row.exact, 0.0
-        if math.isnan(centre):
-            weights = np.array([1 / (other.error**2 + 1e-14) for other in others])
-            centre, spread = (
-                np.average([other.log_evidence for other in others], weights=weights),
-                weights.sum() ** -0.5,
-            )
-        rounding = 1e-5 + 1e-9 * abs(centre) if math.isfinite(centre) else 1.0
-        gap = (
-            0.0
-            if row.log_evidence == centre
-            else float(
-                np.nan_to_num(
-                    (row.log_evidence - centre) / math.hypot(row.error, spread, rounding), posinf=np.inf, neginf=-np.inf
-                )
-            )
-        )
-        too_far = abs(gap) > stats.t.isf(_FALSE_ALARM / 2 / len(rows), row.replicates - 1)
-        judged.append(replace(row, gap=gap, verdict=DISAGREES if too_far and row.verdict == AGREES else row.verdict))
-    return tuple(judged)
+def _finished(row: Row, run: Run | None) -> Row:
+    started = time.perf_counter()
+    try:
+        return _filled(row, run(), time.perf_counter() - started) if run else row
+    except NotApplicable as reason:
+        return replace(row, verdict=NOT_APPLICABLE, remark=str(reason))
 
 
 class _Check:
@@ -187,31 +83,35 @@ class _Check:
         closed = self.models[name].exact() if isinstance(self.models[name], Hypothesis) else None
         return math.nan if closed is None else closed.log_evidence
 
-    def _model_rows(self, name: str) -> Iterator[Row]:
+    def _model_jobs(self, name: str) -> Iterator[Job]:
+        """The default method runs at once, as the other rows need its result."""
         for backend, source in self.sources[name].items():
-            for method in dict.fromkeys(["auto", *(each for each in self.methods if each in MODEL_METHODS)]):
-                options = replace(self.options, method=PyMCSMC(draws=500, chains=8) if method == "pymc-smc" else method)
-                row, found = _timed(
-                    Row(name, backend, method, exact=self._exact(name)),
-                    partial(evidence_with, options, source, self._seed()),
-                )
-                self.defaults.setdefault((name, backend), found)
-                if not self.options.shared_improper or row.verdict == NOT_APPLICABLE:
-                    yield replace(row, method=found.method) if found else row
-                if found and found.method == "exact":  # With nothing to integrate, every method gives this.
-                    break
-        (first, _), *others = self.sources[name].items()
-        for backend, _ in others:
-            row = Row(name, f"{first}, {backend}", "densities")
-            try:
-                wrong = ports.differences(self.defaults[name, first].fit, self.defaults[name, backend].fit, self.rng)
-                yield replace(row, verdict=DISAGREES if wrong else AGREES, remark=" ".join(wrong))
-            except NotApplicable as reason:
-                yield replace(row, verdict=NOT_APPLICABLE, remark=str(reason))
+            found = evidence_with(replace(self.options, method="auto"), source, self._seed())
+            self.defaults[name, backend], row = found, Row(name, backend, found.method, exact=self._exact(name))
+            if not self.options.shared_improper:
+                yield _filled(row, found, found.seconds), None
+            if found.method == "exact":  # With nothing to integrate, every method gives this.
+                continue
+            for method in (each for each in MODEL_METHODS[1:] if each in self.methods):
+                options = replace(self.options, method=PyMCSMC(draws=300, chains=8) if method == "pymc-smc" else method)
+                yield replace(row, method=method), partial(evidence_with, options, source, self._seed())
+        first, *others = self.sources[name]
+        for backend in others:
+            yield self._densities(name, first, backend), None
+
+    def _densities(self, name: str, one: str, other: str) -> Row:
+        row = Row(name, f"{one}, {other}", "densities")
+        try:
+            wrong = ports.differences(self.defaults[name, one].fit, self.defaults[name, other].fit, self.rng)
+        except NotApplicable as reason:
+            return replace(row, verdict=NOT_APPLICABLE, remark=str(reason))
+        return replace(row, verdict=DISAGREES if wrong else AGREES, remark=" ".join(wrong))
+
+    def _supermodel(self, sources: Mapping[str, Source]) -> BayesFactor:
+        keywords: dict[str, Any] = vars(self.options) | {"method": "supermodel", "same_data": self.same_data}
+        return compare(sources, random_seed=self._seed(), **keywords).bayes_factor(*reversed(list(sources)))
 
     def _savage_dickey(self, name: str, null: str, backend: str) -> BayesFactor:
-        from bfbridge.analyses.nesting import savage_dickey
-
         pair = self.models[name], self.models[null]
         restrictions = pair[1].nested_in(pair[0]) if all(isinstance(model, Hypothesis) for model in pair) else None
         if not restrictions:
@@ -219,7 +119,7 @@ class _Check:
                 "'savage-dickey' needs a spec whose null is the alternative with parameters fixed or tied."
             )
         source = self.sources[name][backend]
-        draws = samplers.nuts(source, self.rng)
+        draws = samplers.nuts(source, self.rng, chains=2)
         shared: dict[str, Any] = {
             "shared_improper": self.options.shared_improper,
             "progressbar": False,
@@ -230,40 +130,30 @@ class _Check:
         except ModelError as reason:
             raise NotApplicable(str(reason)) from reason
 
-    def _ratio_rows(self, name: str, null: str) -> Iterator[Row]:
+    def _ratio_jobs(self, name: str, null: str) -> Iterator[Job]:
         for backend, source in self.sources[name].items():
             partner = backend if backend in self.sources[null] else next(iter(self.sources[null]))
             row = Row(f"{name} / {null}", backend, "auto", exact=self._exact(name) - self._exact(null))
-            pair = combine(
-                {null: self.defaults[null, partner], name: self.defaults[name, backend]},
-                None,
-                self.options.shared_improper,
-                self.same_data,
-            )
+            evidences = {null: self.defaults[null, partner], name: self.defaults[name, backend]}
+            pair = combine(evidences, None, self.options.shared_improper, self.same_data)
             self.notes += pair.notes
-            yield replace(
-                _timed(row, partial(pair.bayes_factor, name, null))[0],
-                seconds=sum(each.seconds for each in pair.evidences.values()),
-            )
-            if "supermodel" in self.methods:
-                keywords: dict[str, Any] = vars(self.options) | {
-                    "method": "supermodel",
-                    "random_seed": self._seed(),
-                    "same_data": self.same_data,
-                }
-                yield _timed(
-                    replace(row, method="supermodel"),
-                    partial(bayes_factor, source, self.sources[null][partner], **keywords),
-                )[0]
-            if "savage-dickey" in self.methods:
-                yield _timed(replace(row, method="savage-dickey"), partial(self._savage_dickey, name, null, backend))[0]
+            yield _filled(row, pair.bayes_factor(name, null), sum(each.seconds for each in evidences.values())), None
+            runs: dict[str, Run] = {
+                "supermodel": partial(self._supermodel, {null: self.sources[null][partner], name: source}),
+                "savage-dickey": partial(self._savage_dickey, name, null, backend),
+            }
+            yield from ((replace(row, method=method), run) for method, run in runs.items() if method in self.methods)
 
-    def rows(self) -> Iterator[Row]:
+    def jobs(self) -> Iterator[Job]:
         for name in self.models:
-            yield from self._model_rows(name)
+            yield from self._model_jobs(name)
         null, *alternatives = self.models
         for name in alternatives:
-            yield from self._ratio_rows(name, null)
+            yield from self._ratio_jobs(name, null)
+        if "nested" in self.methods and not self.options.shared_improper:
+            for found in (each for each in self.defaults.values() if each.method != "exact"):
+                with suppress(NotApplicable):
+                    Nested().iteration(found.fit.target)  # It compiles for seconds, while the other rows run.
 
 
 def cross_check(
@@ -285,10 +175,11 @@ def cross_check(
     if unknown := [method for method in methods if method not in ("exact", *MODEL_METHODS, *RATIO_METHODS)]:
         raise ModelError(f"There is no method {unknown[0]!r}. Use some of {[*MODEL_METHODS, *RATIO_METHODS]}.")
     options.setdefault("tol", 0.05)
-    settings, seed = with_spec_improper(Options(**options), models.values()), seed_of(random_seed)
+    settings, seed = Options(**options).with_improper_of(models.values()), seed_of(random_seed)
     check = _Check(models, methods, replace(settings, progressbar=False), same_data, seed)
-    style = "cross-check: {n_fmt} rows [{elapsed}]"
-    rows = list(
-        tqdm(check.rows(), bar_format=style, delay=1, mininterval=2, leave=False, disable=not settings.progressbar)
-    )
-    return CrossCheck(judge(rows), tuple(dict.fromkeys(check.notes)), seed)
+    progress = partial(tqdm, delay=1, mininterval=2, leave=False, disable=not settings.progressbar)
+    jobs = list(progress(check.jobs(), bar_format="cross-check: the default method [{elapsed}]"))
+    order = sorted(range(len(jobs)), key=lambda index: jobs[index][0].method == "nested")
+    style = "cross-check: {n_fmt} of {total_fmt} rows [{elapsed}]"
+    rows = {index: _finished(*jobs[index]) for index in progress(order, bar_format=style)}
+    return CrossCheck(judge([rows[index] for index in sorted(rows)]), tuple(dict.fromkeys(check.notes)), seed)

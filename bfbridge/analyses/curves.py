@@ -10,8 +10,8 @@ import numpy as np
 from bfbridge.analyses.comparison import combine
 from bfbridge.api import Options, describe
 from bfbridge.formatting import Page, from_log, with_error
+from bfbridge.messages import listing, located
 from bfbridge.results import BayesFactor, Displayed, Evidence, method_sentences
-from bfbridge.spec.messages import listing, located
 
 if TYPE_CHECKING:
     from bfbridge.backends.sources import Source
@@ -76,12 +76,10 @@ class Curve(Displayed):
     ) -> Self:
         """`evidences` has the null's at each value, and then the alternative's."""
         factors = []
-        # A spec has checked its own improper priors, and doing so again would estimate every closed form.
-        improper = settings.shared_improper if all(run[0].backend for run in evidences.values()) else ()
         for value, *both in zip(values, *evidences.values(), strict=True):
             with located(f"{name} = {value:g}"):
                 named = dict(zip(evidences, both, strict=True))
-                comparison = combine(named, None, improper, same_data, seed=seed)
+                comparison = combine(named, None, settings.shared_improper, same_data, seed=seed)
             factors.append(comparison.bayes_factor(*reversed(named)))
         reference = factors[0 if stated is None else values.tolist().index(stated)]
         return cls(

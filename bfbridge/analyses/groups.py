@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from bfbridge.analyses import jobs
-from bfbridge.analyses.comparison import Comparison, compare
+from bfbridge.analyses.comparing import compare
+from bfbridge.analyses.comparison import Comparison
 from bfbridge.api import Options, child_seeds, seed_of
 from bfbridge.errors import ModelError
 from bfbridge.formatting import Page, from_log, probability_text
@@ -112,8 +111,7 @@ def compare_groups(
     """
     if not isinstance(spec, Spec):
         raise ModelError(f"compare_groups() needs a Spec, not a {type(spec).__name__}. Load one with bfbridge.load.")
-    settings, seed, (labels, codes) = Options(**options), seed_of(random_seed), spec.data.levels(by)
-    members = {label: rows for code, label in enumerate(labels) if (rows := np.flatnonzero(codes == code)).size}
+    settings, seed, members = Options(**options), seed_of(random_seed), spec.data.rows_by(by)
     results: dict[Any, Any] = {label: jobs.attempt(spec.take, rows) for label, rows in members.items()}
     seeded = zip(results.items(), child_seeds(seed, len(results)), strict=True)
     valid = {label: (own, child) for (label, own), child in seeded if isinstance(own, Spec)}

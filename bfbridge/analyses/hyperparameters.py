@@ -16,8 +16,8 @@ from bfbridge.api import Options
 from bfbridge.backends.sources import Source, is_instance
 from bfbridge.errors import ModelError
 from bfbridge.estimators.estimate import Estimate
+from bfbridge.messages import located
 from bfbridge.results import Evidence
-from bfbridge.spec.messages import located
 from bfbridge.target import Target
 from bfbridge.target.compiled import dependencies
 from bfbridge.target.layout import run_at

@@ -11,9 +11,9 @@ from bfbridge.analyses.contenders import Contender, NothingToVary
 from bfbridge.analyses.curves import Curve, estimated
 from bfbridge.api import Options, child_seeds, evidence_with, seed_of
 from bfbridge.errors import ModelError
+from bfbridge.messages import located, suggest
 from bfbridge.results import Evidence
 from bfbridge.spec import Hypothesis, Spec
-from bfbridge.spec.messages import located, suggest
 from bfbridge.spec.statements import ancestors
 
 POINTS = 30

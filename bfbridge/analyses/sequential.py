@@ -84,8 +84,9 @@ def _closed(pair: Mapping[str, Hypothesis], steps: Sequence[int] | None, setting
     key, last = list(pair.items())[-1]
     lists = {name: line.family.support.vector for name, line in last.definition.observe.items()}
     total = _rows({name: value.shape[: value.ndim - lists[name]] for name, value in data[key].items()})
-    flat = [last.definition.draws[name].by for name in last.improper]
-    sizes = _steps(steps, sum(len(last.spec.data.levels(by)[0]) if by else 1 for by in flat), total)
+    exact = last.exact()
+    assert exact
+    sizes = _steps(steps, sum(exact.flat.values()), total)
     evidences = {}
     for key, model in pair.items():
         # Derived data, such as a standardised predictor, keeps the values that all the rows give it.

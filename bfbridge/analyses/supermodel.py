@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from bfbridge import fitting, prior_mass
+from bfbridge.analyses.contenders import Contender
 from bfbridge.api import Options, describe
 from bfbridge.errors import NotApplicable
 from bfbridge.estimators.budget import Budget
@@ -93,9 +93,7 @@ def _by_gibbs(targets: list[Target], rng: np.random.Generator, budget: Budget) -
                 return np.log(total), errors, entries * forgotten + (total > 0)
 
 
-def evidences(
-    options: Options, jobs: Mapping[str, tuple[Any, Mapping[str, Any] | None]], seed: int
-) -> dict[str, Evidence]:
+def evidences(options: Options, jobs: Mapping[str, Contender], seed: int) -> dict[str, Evidence]:
     """Log evidences up to a constant that they share."""
     if any(isinstance(model, Evidence) for model, _ in jobs.values()) or options.shared_improper:
         raise NotApplicable("'supermodel' needs the models themselves, with proper priors. Use method='auto'.")

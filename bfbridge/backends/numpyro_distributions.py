@@ -17,7 +17,7 @@ from bfbridge.target import Array, Bijection, bijections, host
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
-# JAX takes seconds to compile its gamma sampler, and NumPy needs none. Other families use their own samplers.
+# JAX takes seconds to compile its gamma and count samplers, and NumPy needs none. Other families use their own.
 _HOST_SAMPLERS: dict[Any, tuple[tuple[str, ...], Callable[..., np.ndarray]]] = {
     dist.Normal: (("loc", "scale"), lambda rng, loc, scale: loc + scale * rng.standard_normal(loc.shape)),
     dist.HalfNormal: (("scale",), lambda rng, scale: scale * abs(rng.standard_normal(scale.shape))),
@@ -34,8 +34,18 @@ _HOST_SAMPLERS: dict[Any, tuple[tuple[str, ...], Callable[..., np.ndarray]]] = {
     dist.Gamma: (("concentration", "rate"), lambda rng, shape, rate: rng.standard_gamma(abs(shape)) / rate),
     dist.InverseGamma: (("concentration", "rate"), lambda rng, shape, rate: rate / rng.standard_gamma(abs(shape))),
     dist.Beta: (("concentration1", "concentration0"), lambda rng, a, b: _shares(rng, np.stack([a, b], -1))[..., 0]),
+    dist.BinomialProbs: (
+        ("total_count", "probs"),
+        lambda rng, n, p: rng.binomial(_within(n, 2**62).astype(int), _within(p, 1)),
+    ),
+    dist.Poisson: (("rate",), lambda rng, rate: rng.poisson(_within(rate, 2**62))),
     dist.Dirichlet: (("concentration",), lambda rng, concentration: _shares(rng, concentration)),
 }
+
+
+def _within(parameter: np.ndarray, most: float) -> np.ndarray:
+    """NumPy would refuse a whole batch for one invalid parameter. `draw` discards what comes of such a one."""
+    return np.nan_to_num(parameter).clip(0, most)
 
 
 def _shares(rng: np.random.Generator, concentration: np.ndarray) -> np.ndarray:
@@ -63,9 +73,13 @@ def draw(fn: dist.Distribution, shape: tuple[int, ...], stream: Array) -> Array:
     )
     if family:
         parameters = [jnp.broadcast_to(getattr(base, name), shape).astype(float) for name in _HOST_SAMPLERS[family][0]]
-        return host.call(_host_sampler(family), [jax.ShapeDtypeStruct(shape, float)], stream, *parameters)[0]
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(stream[0]), stream[1]), stream[2])
-    return base.expand(shape[: len(shape) - base.event_dim]).sample(key)
+        drawn = host.call(_host_sampler(family), [jax.ShapeDtypeStruct(shape, float)], stream, *parameters)[0]
+    else:
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(stream[0]), stream[1]), stream[2])
+        drawn = base.expand(shape[: len(shape) - base.event_dim]).sample(key)
+    if base.support.is_discrete and not base.event_dim:  # Counts have no NaN, and a zero would pass for real data.
+        return jnp.where(_valid_parameters(base), drawn, -1)
+    return drawn
 
 
 def widen(value: Any) -> Any:

@@ -83,7 +83,8 @@ def pymc_smc(
     with _quiet():
         original = _without_initvals(source.native)
         model = pm.do(original, dict(target.arguments["pins"])) if target.arguments["pins"] else original
-        starts = [_value_draws(model, target, rng, draws) for _ in range(chains)]
+        drawn = _value_draws(model, target, rng, chains * draws)
+        starts = [{name: each[chain::chains] for name, each in drawn.items()} for chain in range(chains)]
         seed = int(rng.integers(2**31))
         fit = pm.sample_smc(
             draws,
@@ -108,7 +109,8 @@ def _without_initvals(model: Any) -> Any:
 def _value_draws(model: Any, target: Target, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
     """Prior draws in PyMC's own unconstrained coordinates."""
     import pytensor
-    from pytensor.graph.replace import clone_replace
+    import pytensor.tensor as pt
+    from pytensor.graph.replace import clone_replace, vectorize_graph
 
     from bfbridge.backends.pytensor_graphs import PYTHON
 
@@ -124,11 +126,8 @@ def _value_draws(model: Any, target: Target, rng: np.random.Generator, count: in
         for rv in slots
     ]
     data = {rv: rv.type.filter_variable(model.rvs_to_values[rv]) for rv in model.observed_RVs}
-    forward = pytensor.function(
-        list(slots.values()), clone_replace(mapped, slots | data), mode=PYTHON, allow_input_downcast=True
-    )
-    rows = [forward(*(values[rv.name][row] for rv in slots)) for row in range(count)]
-    return {
-        model.rvs_to_values[rv].name: np.array(column)
-        for rv, column in zip(slots, zip(*rows, strict=True), strict=True)
-    }
+    batches = {slot: pt.TensorType(slot.dtype, (None, *slot.type.shape))() for slot in slots.values()}
+    batched = vectorize_graph(clone_replace(mapped, slots | data), batches)
+    forward = pytensor.function(list(batches.values()), batched, mode=PYTHON, allow_input_downcast=True)
+    columns = forward(*(values[rv.name] for rv in slots))
+    return {model.rvs_to_values[rv].name: column for rv, column in zip(slots, columns, strict=True)}

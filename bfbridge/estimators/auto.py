@@ -14,8 +14,8 @@ from bfbridge.estimators.estimate import (
     Estimate,
     combine,
     effective_size,
+    equal_draws,
     log_mean,
-    resample,
     shares,
     summarise,
 )
@@ -163,4 +163,4 @@ def _draw(target: Target, reference: Reference, rng: np.random.Generator, count:
     )
     assert tuned
     last = tuned.pool.rows(np.arange(-size, 0))
-    return last.x[rng.permutation(resample(last.log_weight, rng, count))]
+    return equal_draws(last.x, last.log_weight, rng, count)

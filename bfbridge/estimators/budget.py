@@ -14,6 +14,8 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
+from bfbridge.messages import above_tol
+
 T = TypeVar("T")
 _WORK_LIMIT_SECONDS = 150.0
 _SECONDS_WORTH_THREADS = 0.02
@@ -60,9 +62,7 @@ class Budget:
         return self.spent + seconds <= max(_WORK_LIMIT_SECONDS, 1e5 * particle_seconds)
 
     def shortfall(self, error: float) -> list[str]:
-        if error <= self.tol:
-            return []
-        return [f"The error, {error:.2g}, is still above tol = {self.tol:g}. Raise max_seconds or tol."]
+        return above_tol(error, self.tol)
 
     def stage(self, text: str) -> None:
         if self._bar is not None:

@@ -60,6 +60,11 @@ def resample(log_weights: np.ndarray, rng: np.random.Generator, count: int | Non
     )
 
 
+def equal_draws(x: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
+    """Equally weighted rows of `x`, in random order."""
+    return x[rng.permutation(resample(log_weights, rng, count))]
+
+
 def combine(replicates: np.ndarray) -> tuple[float, float]:
     """The log of the mean of independent unbiased estimates, given as logs, and its standard error."""
     value = float(log_mean(replicates))

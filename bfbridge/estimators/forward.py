@@ -1,12 +1,13 @@
 """The evidence as an average over draws from the prior."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from bfbridge.errors import NotApplicable
 from bfbridge.estimators.budget import Budget
-from bfbridge.estimators.estimate import Estimate, effective_size, log_mean, resample, summarise
+from bfbridge.estimators.estimate import Estimate, effective_size, equal_draws, log_mean, resample, summarise
 from bfbridge.estimators.layers import Matrix
 from bfbridge.stacks import pareto_k
 from bfbridge.target import Target
@@ -88,5 +89,5 @@ class Forward:
             error = error if useful >= 10 else np.inf
         streams = np.array([log_mean(part) for part in np.array_split(log_weights, 16)])
         diagnostics = summarise(log_weights, streams, pareto_k(log_weights[:100_000]))
-        draw = (lambda rng, size: kept[rng.permutation(resample(kept_keys, rng, size))]) if len(kept) else None
+        draw = partial(equal_draws, kept, kept_keys) if len(kept) else None
         return Estimate(float(log_mean(log_weights)), float(error), tuple(problems), diagnostics, draw)

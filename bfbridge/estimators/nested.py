@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,15 @@ import numpy as np
 
 from bfbridge.errors import NotApplicable
 from bfbridge.estimators.budget import Budget
-from bfbridge.estimators.estimate import NO_SUPPORT, REPLICATES, Estimate, combine, effective_size, log_sum, resample
+from bfbridge.estimators.estimate import (
+    NO_SUPPORT,
+    REPLICATES,
+    Estimate,
+    combine,
+    effective_size,
+    equal_draws,
+    log_sum,
+)
 from bfbridge.estimators.layers import Matrix
 from bfbridge.target import Array, Target
 from bfbridge.target.compiled import float64
@@ -99,19 +108,25 @@ class Nested:
             found, tried = np.vstack([found, x[np.isfinite(target.densities(x)[1])]]), tried + len(x)
         return found[: self.live_points], float(np.log(len(found) / tried))
 
-    def __call__(
-        self, target: Target, rng: np.random.Generator, budget: Budget, start: Matrix | None = None
-    ) -> Estimate:
+    def _steps(self, target: Target) -> int:
+        return self.steps or 3 * (target.dim + 1)
+
+    def iteration(self, target: Target) -> Callable[..., Any]:
+        """The function that replaces the worst quarter of the live points. Asking for it starts its compilation."""
         if target.dim > _MAX_DIM:
             raise NotApplicable(
                 f"Nested sampling takes up to {_MAX_DIM} parameters, and the model has {target.dim}. Use method='auto'."
             )
-        steps, replaced = self.steps or 3 * (target.dim + 1), self.live_points // 4
         example = np.int64(0), np.zeros((self.live_points, target.dim + 1))
-        iterate = target.layout.log_densities.executable(
-            _replace_worst, target.device_arguments, *example, static=(steps, replaced)
+        return target.layout.log_densities.executable(
+            _replace_worst, target.device_arguments, *example, static=(self._steps(target), self.live_points // 4)
         )
-        seconds, runs = 10 * steps * replaced * (target.seconds / 2), []  # type: ignore[var-annotated]
+
+    def __call__(
+        self, target: Target, rng: np.random.Generator, budget: Budget, start: Matrix | None = None
+    ) -> Estimate:
+        iterate = self.iteration(target)
+        seconds, runs = 10 * self._steps(target) * (self.live_points // 4) * (target.seconds / 2), []  # type: ignore[var-annotated]
         while True:
             before = budget.spent
             children = rng.spawn(REPLICATES // 2)
@@ -149,5 +164,5 @@ class Nested:
             error,
             tuple(problems),
             diagnostics,
-            lambda rng, size: x[rng.permutation(resample(log_masses, rng, size))],
+            partial(equal_draws, x, log_masses),
         )

@@ -14,6 +14,7 @@ from bfbridge.estimators.estimate import (
     Estimate,
     combine,
     effective_size,
+    equal_draws,
     log_mean,
     resample,
     summarise,
@@ -124,7 +125,7 @@ class _Tempering:
             error,
             tuple(problems),
             diagnostics,
-            lambda rng, size: x[rng.permutation(resample(log_weights, rng, size))],
+            partial(equal_draws, x, log_weights),
         )
 
 

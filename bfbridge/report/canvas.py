@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from bfbridge.formatting import from_log
-from bfbridge.spec.messages import shorten
+from bfbridge.messages import shorten
 
 # Okabe and Ito's colours. Each series also has its own marker, so none is told by colour alone.
 BLUE, RED, GREY = "#0072B2", "#D55E00", "#555555"

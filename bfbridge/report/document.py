@@ -14,9 +14,11 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from bfbridge import storage
-from bfbridge.analyses.comparison import Comparison, compare
+from bfbridge.analyses.agreement import DISAGREES, CrossCheck
+from bfbridge.analyses.comparing import compare
+from bfbridge.analyses.comparison import Comparison
 from bfbridge.analyses.contenders import NothingToVary
-from bfbridge.analyses.cross_check import DISAGREES, CrossCheck, cross_check
+from bfbridge.analyses.cross_check import cross_check
 from bfbridge.analyses.sensitivity import Sensitivity, sensitivity
 from bfbridge.api import BACKENDS, child_seeds, seed_of
 from bfbridge.errors import ModelError

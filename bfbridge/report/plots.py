@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
+from bfbridge.analyses.agreement import AGREES, DISAGREES, NOT_APPLICABLE, UNRELIABLE, CrossCheck
 from bfbridge.analyses.averaging import Inclusion
 from bfbridge.analyses.comparison import Comparison
-from bfbridge.analyses.cross_check import AGREES, DISAGREES, NOT_APPLICABLE, UNRELIABLE, CrossCheck
 from bfbridge.analyses.curves import Curve
 from bfbridge.analyses.groups import Groups
 from bfbridge.analyses.sensitivity import Sensitivity

@@ -1,19 +1,15 @@
 """Refuse hypotheses and data that have no Bayes factor, before anything is compiled."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bfbridge.errors import ModelError
-from bfbridge.spec.messages import listing, located, shorten, suggest
+from bfbridge.messages import listing, located, shorten, suggest
+from bfbridge.spec.data import Dataset
+from bfbridge.spec.definition import Definition
 from bfbridge.spec.statements import ancestors
 from bfbridge.spec.walk import ROWS, Quantity, Site, Walk
-
-if TYPE_CHECKING:
-    from bfbridge.spec.hypothesis import Definition, Hypothesis
 
 
 def check_definition(definition: Definition, parameters: set[str]) -> None:
@@ -81,12 +77,12 @@ def check_comparable(definitions: dict[str, Definition]) -> None:
             )
 
 
-def check_data(hypotheses: Sequence[Hypothesis]) -> None:
+def check_data(definitions: dict[str, Definition], data: Dataset) -> None:
     """Check shapes and values. Data is refused as impossible only if no hypothesis allows it."""
     objections = []
-    for hypothesis in hypotheses:
-        definition, probe = hypothesis.definition, Probe(hypothesis.spec.data)
-        with located(f"hypothesis {hypothesis.name!r}"):
+    for hypothesis, definition in definitions.items():
+        probe = Probe(data)
+        with located(f"hypothesis {hypothesis!r}"):
             if unknown := [name for name in sorted(definition.inputs) if name not in probe.data]:
                 raise ModelError(
                     f"{unknown[0]!r} is neither a parameter nor in {probe.data.source or 'the data'}. "

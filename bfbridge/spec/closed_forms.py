@@ -4,23 +4,19 @@ Each family finds the posterior and a point near its centre. The evidence is the
 posterior at that point. Truncation and constraints multiply it by their posterior mass over their prior mass.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bfbridge.errors import ModelError
 from bfbridge.spec import logmath as lm
 from bfbridge.spec.data import Dataset
+from bfbridge.spec.definition import Definition
 from bfbridge.spec.linear import Linear, NoClosedForm, Positive, Product, Tracer
 from bfbridge.spec.numeric import AtPoint
 from bfbridge.spec.walk import Site
-
-if TYPE_CHECKING:
-    from bfbridge.spec.hypothesis import Definition
 
 MAX_COUPLED_NORMALS = 3000
 Observations = Sequence[tuple[Site, np.ndarray]]
@@ -32,6 +28,7 @@ class ClosedForm:
 
     log_evidence: float
     family: str
+    flat: dict[str, int]  # the size of each parameter with a flat prior, which leaves the value arbitrary
     log_constraint_mass: float = 0.0
 
 
@@ -90,9 +87,10 @@ def _solve(definition: Definition, data: Dataset) -> ClosedForm:
     at_point.define(definition.priors, only=definition.needed)
     log_evidence = at_point.log_likelihood(definition) + update.log_prior_over_posterior
 
+    flat = {site.name: int(index.size) for site, index in tracer.sites if site.family.improper}
     lower, upper = _truncation(tracer)
     if definition.constraint is None and not (np.isfinite(lower) | np.isfinite(upper)).any():
-        return ClosedForm(log_evidence, update.family)
+        return ClosedForm(log_evidence, update.family, flat)
     if update.marginals is None:
         raise NoClosedForm
     prior, posterior = update.marginals
@@ -105,7 +103,7 @@ def _solve(definition: Definition, data: Dataset) -> ClosedForm:
         raise ModelError("the constraint can never hold under these priors. Check its direction and its numbers.")
     _require(np.isfinite(prior_mass - posterior_mass))
     name = f"{'ordered' if order else 'truncated'} {update.family}"
-    return ClosedForm(log_evidence + posterior_mass - prior_mass, name, prior_mass - unconstrained)
+    return ClosedForm(log_evidence + posterior_mass - prior_mass, name, flat, prior_mass - unconstrained)
 
 
 def _require(condition: Any) -> None:

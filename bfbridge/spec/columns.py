@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bfbridge.errors import ModelError
-from bfbridge.spec.messages import shorten, suggest
+from bfbridge.messages import shorten, suggest
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "-", "?", "."}
 _WORDS = {"true": 1.0, "false": 0.0}

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from bfbridge.errors import ModelError
+from bfbridge.messages import listing, shorten, suggest
 from bfbridge.spec.columns import CellError, Column
-from bfbridge.spec.messages import listing, shorten, suggest
 
 
 def header_key(header: str) -> str:
@@ -86,6 +86,12 @@ class Dataset:
         with self._naming_cells(name):
             column = self.column(name).as_levels
         return column.labels or (), column.cells
+
+    def rows_by(self, name: str) -> dict[Any, np.ndarray]:
+        """The rows of each level of a column that has any."""
+        labels, codes = self.levels(name)
+        rows = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes, minlength=len(labels)))[:-1])
+        return {label: own for label, own in zip(labels, rows, strict=True) if own.size}
 
     def matches(self, name: str, text: str) -> np.ndarray:
         with self._naming_cells(name):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from bfbridge.errors import ModelError
-from bfbridge.spec.messages import shorten, suggest
+from bfbridge.messages import shorten, suggest
 
 MAX_CHARACTERS = 2000
 MAX_DEPTH = 100

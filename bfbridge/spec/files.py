@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bfbridge.errors import ModelError
-from bfbridge.spec.messages import located, suggest
+from bfbridge.messages import located, suggest
 from bfbridge.spec.reading import read_text
 from bfbridge.spec.spec import Spec
 

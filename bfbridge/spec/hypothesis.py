@@ -4,73 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bfbridge.errors import ModelError
+from bfbridge.messages import located
 from bfbridge.spec import closed_forms, nesting, numeric, p_values
-from bfbridge.spec.expressions import Expression
-from bfbridge.spec.messages import located
-from bfbridge.spec.statements import Draw, Statement, ancestors, in_dependency_order, parse_table
+from bfbridge.spec.definition import Definition
+from bfbridge.spec.statements import ancestors
 
 if TYPE_CHECKING:
     from bfbridge.spec.spec import Spec
-
-
-@dataclass(frozen=True, eq=False)
-class Definition:
-    """A parsed hypothesis, apart from any data. Each line follows those it uses."""
-
-    priors: Mapping[str, Statement]
-    observe: Mapping[str, Draw]
-    constraint: Expression | None
-
-    @classmethod
-    def parse(cls, table: Any, shared_observe: Mapping[str, Statement]) -> Definition:
-        observe = dict(shared_observe)
-        if isinstance(table, Mapping) and "observe" in table:
-            table = dict(table)
-            observe |= parse_table(table.pop("observe"))
-        priors = parse_table(table)
-        constraint = priors.pop("constraint", None)
-        if isinstance(constraint, Draw):
-            raise ModelError("the constraint must be a comparison, not a distribution.")
-        if not observe or not all(isinstance(line, Draw) for line in observe.values()):
-            raise ModelError('[observe] must give each observed name a distribution, as in k = "Binomial(n, p)".')
-        return cls(in_dependency_order(priors), cast(dict[str, Draw], in_dependency_order(observe)), constraint)
-
-    @cached_property
-    def draws(self) -> dict[str, Draw]:
-        return {name: line for name, line in self.priors.items() if isinstance(line, Draw)}
-
-    @cached_property
-    def prior_inputs(self) -> frozenset[str]:
-        """The names that the priors and the constraint use."""
-        return frozenset().union(*(line.names for line in [*self.priors.values(), self.constraint] if line))
-
-    @cached_property
-    def used(self) -> frozenset[str]:
-        return self.prior_inputs.union(self.observe, *(line.names for line in self.observe.values()))
-
-    @cached_property
-    def inputs(self) -> frozenset[str]:
-        """The names that must come from the data."""
-        return self.used - self.priors.keys()
-
-    @cached_property
-    def needed(self) -> frozenset[str]:
-        """The names on which the evidence depends."""
-        lines = [*self.observe.values(), self.constraint]
-        return frozenset(ancestors([name for line in lines if line for name in line.names], self.priors))
-
-    @property
-    def potentials(self) -> dict[str, str]:
-        """The terms that the compiled models add to the prior."""
-        jeffreys = [(name, line) for name, line in self.draws.items() if line.family.name == "Jeffreys"]
-        names = [f"{name}_free_jeffreys" if line.ties else f"{name}_jeffreys" for name, line in jeffreys]
-        return dict.fromkeys([*names, "constraint"] if self.constraint else names, "prior")
 
 
 @dataclass(frozen=True)
@@ -112,8 +57,8 @@ class Hypothesis:
 
     @property
     def improper(self) -> tuple[str, ...]:
-        """The parameters with improper priors, which every hypothesis of the spec shares."""
-        return tuple(name for name, line in self.definition.draws.items() if line.family.improper)
+        """The parameters with improper priors, which every hypothesis shares, as the compiled models name them."""
+        return tuple(line.variable(name) for name, line in self.definition.draws.items() if line.family.improper)
 
     @property
     def discrete_observed(self) -> frozenset[str]:
@@ -145,23 +90,20 @@ class Hypothesis:
 
     def observed(self) -> dict[str, np.ndarray]:
         """The data as the compiled models observe it: int64 for counts, float64 otherwise."""
-        return {
-            name: np.array(self.spec.data.numbers(name), np.int64 if line.family.discrete else np.float64)
-            for name, line in self.definition.observe.items()
-        }
+        return self.definition.observed(self.spec.data)
 
     def to_pymc(self) -> Any:
         """A new `pm.Model`."""
         from bfbridge.spec.to_pymc import to_pymc
 
         with located(f"hypothesis {self.name!r}"):
-            return to_pymc(self)
+            return to_pymc(self.definition, self.spec.data, self.hyperparameters)
 
     def to_numpyro(self) -> Callable[..., None]:
         """A NumPyro model that needs no arguments. Its keywords are the `hyperparameters`."""
         from bfbridge.spec.to_numpyro import to_numpyro
 
-        return to_numpyro(self)
+        return to_numpyro(self.name, self.definition, self.spec.data, self.hyperparameters)
 
     def exact(self) -> closed_forms.ClosedForm | None:
         """The exact log evidence, if the hypothesis is conjugate or has no free parameter."""
@@ -209,4 +151,6 @@ class Hypothesis:
 
     def nested_in(self, alternative: Hypothesis) -> dict[str, float] | None:
         """The restrictions, as {expression: value}, that turn `alternative` and its prior into this hypothesis."""
-        return nesting.restrictions(self, alternative)
+        if alternative.spec is not self.spec:
+            return None
+        return nesting.restrictions(self.definition, alternative.definition, self.spec.data)

@@ -4,33 +4,29 @@ A density ratio gives the Bayes factor only if the null's prior is the alternati
 restrictions. Tying two Beta(2, 2) rates, for example, leaves Beta(3, 3). Anything else is not called nested.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from bfbridge.spec.data import Dataset
+from bfbridge.spec.definition import Definition
 from bfbridge.spec.linear import Linear, NoClosedForm, Tracer
 from bfbridge.spec.numeric import AtPoint, log_density, sample
 from bfbridge.spec.statements import Draw, Statement, ancestors
 from bfbridge.spec.walk import Site
 
-if TYPE_CHECKING:
-    from bfbridge.spec.hypothesis import Hypothesis
 
-
-def restrictions(null: Hypothesis, alternative: Hypothesis) -> dict[str, float] | None:
+def restrictions(null: Definition, alternative: Definition, data: Dataset) -> dict[str, float] | None:
     try:
-        return _restrictions(null, alternative) or None
+        return _restrictions(null, alternative, data) or None
     except NoClosedForm:
         return None
 
 
-def _restrictions(null: Hypothesis, alternative: Hypothesis) -> dict[str, float] | None:
-    small, large, data = null.definition, alternative.definition, null.spec.data
-    if null.spec is not alternative.spec or any(_key(v) != _key(large.observe[k]) for k, v in small.observe.items()):
+def _restrictions(small: Definition, large: Definition, data: Dataset) -> dict[str, float] | None:
+    if any(_key(v) != _key(large.observe[k]) for k, v in small.observe.items()):
         return None
     changed = {k for k, line in large.priors.items() if k in large.needed and _key(line) != _key(small.priors.get(k))}
     if not changed <= small.priors.keys() or not all(isinstance(large.priors[name], Draw) for name in changed):
@@ -79,7 +75,7 @@ def _restrictions(null: Hypothesis, alternative: Hypothesis) -> dict[str, float]
         if not _proportional(prior, factors, rng):
             return None
         point |= dict.fromkeys(elements, float(sample(prior, rng)))
-    if not _constraint_allows(null, alternative, wide, point):
+    if not _constraint_allows(small, large, wide, point):
         return None
     ties = {f"{titles[first]} - {titles[other]}": 0.0 for first, *others in tied.values() for other in others}
     return {titles[element]: value for element, value in pinned.items()} | ties
@@ -115,9 +111,8 @@ def _proportional(prior: Site, factors: list[Site], rng: np.random.Generator) ->
     return ends == prior.ends and bool(np.isfinite(gaps).all() and np.ptp(gaps) < 1e-8)
 
 
-def _constraint_allows(null: Hypothesis, alternative: Hypothesis, wide: Tracer, point: dict[int, float]) -> bool:
+def _constraint_allows(small: Definition, large: Definition, wide: Tracer, point: dict[int, float]) -> bool:
     """Whether the constraints are alike and about other parameters, or the null lies on the alternative's edge."""
-    small, large = null.definition, alternative.definition
     if large.constraint is None:
         return small.constraint is None
     involved = ancestors(large.constraint.names, large.priors) & large.priors.keys()

@@ -1,20 +1,16 @@
 """Walks with plain numbers: densities at a point, and draws from the prior."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bfbridge.errors import ModelError
 from bfbridge.spec.data import Dataset
+from bfbridge.spec.definition import Definition
 from bfbridge.spec.distributions import Family
 from bfbridge.spec.statements import ancestors
 from bfbridge.spec.walk import Site, Walk
-
-if TYPE_CHECKING:
-    from bfbridge.spec.hypothesis import Definition
 
 MAX_REJECTIONS = 20_000
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from bfbridge.errors import ModelError
+from bfbridge.messages import listing, shorten
 from bfbridge.spec.columns import Column
 from bfbridge.spec.data import Dataset, header_key
-from bfbridge.spec.messages import listing, shorten
 
 MAX_CSV_MEGABYTES = 200
 _HEADER_SEARCH_LINES = 30

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from bfbridge.errors import ModelError
+from bfbridge.messages import listing, located, shorten, suggest
 from bfbridge.spec.checks import check_comparable, check_data, check_definition
 from bfbridge.spec.data import Dataset
+from bfbridge.spec.definition import Definition
 from bfbridge.spec.expressions import Expression
-from bfbridge.spec.hypothesis import Definition, Hypothesis
-from bfbridge.spec.messages import listing, located, shorten, suggest
+from bfbridge.spec.hypothesis import Hypothesis
 from bfbridge.spec.reading import read_csv
 from bfbridge.spec.statements import ancestors, in_dependency_order, parse_table
 from bfbridge.spec.walk import Walk
@@ -157,13 +158,10 @@ class Spec(Mapping[str, Hypothesis]):
     def groups(self, column: str) -> dict[Any, "Spec"]:
         """One spec for each level of `column` that has rows."""
         with located(self._source):
-            labels, codes = self._data.levels(column)
-        rows = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes, minlength=len(labels)))[:-1])
-        specs = {}
-        for label, own in zip(labels, rows, strict=True):
-            if own.size:
-                with located(f"{column} {label!r}"):
-                    specs[label] = self.take(own)
+            members, specs = self._data.rows_by(column), {}
+        for label, rows in members.items():
+            with located(f"{column} {label!r}"):
+                specs[label] = self.take(rows)
         return specs
 
     def _on(self, given: Dataset, fixed: Iterable[str]) -> "Spec":
@@ -220,7 +218,7 @@ class Spec(Mapping[str, Hypothesis]):
         for name, line in self.derived.items():
             with located(f'[data] {name} = "{shorten(line.text)}"'):
                 self._data = self._data.with_values({name: Walk(self._data).evaluate(line.root).array})
-        check_data(list(self.values()))
+        check_data(self._definitions, self._data)
 
 
 def _entries(data: Any) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from bfbridge.errors import ModelError
+from bfbridge.messages import listing, located, shorten, suggest
 from bfbridge.spec.distributions import FAMILIES, Family
 from bfbridge.spec.expressions import FUNCTIONS, Expression, from_tree, literal, parse, syntax_tree
-from bfbridge.spec.messages import listing, located, shorten, suggest
 
 MAX_NAMES = 500
 
@@ -32,6 +32,10 @@ class Draw:
     @property
     def names(self) -> frozenset[str]:
         return self.level_names.union(*(part.names for part in [*self.args.values(), *self.bounds.values()]))
+
+    def variable(self, name: str) -> str:
+        """What the compiled models call the random variable of this line. Tied levels are derived from it."""
+        return f"{name}_free" if self.ties else name
 
     @cached_property
     def level_names(self) -> frozenset[str]:

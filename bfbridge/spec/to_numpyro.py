@@ -1,12 +1,10 @@
 """Compile a hypothesis to a NumPyro model."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +14,17 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from bfbridge.spec.checks import Probe
+from bfbridge.spec.data import Dataset
+from bfbridge.spec.definition import Definition
 from bfbridge.spec.distributions import FAMILIES
 from bfbridge.spec.numeric import tail_masses
 from bfbridge.spec.walk import Quantity, Site, Walk
 
-if TYPE_CHECKING:
-    from bfbridge.spec.hypothesis import Hypothesis
 
-
-def to_numpyro(hypothesis: Hypothesis) -> Callable[..., None]:
-    definition, data = hypothesis.definition, hypothesis.spec.data
-    observed = hypothesis.observed()
+def to_numpyro(title: str, definition: Definition, data: Dataset, constants: dict[str, float]) -> Callable[..., None]:
+    observed = definition.observed(data)
     signature = inspect.Signature(
-        [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v) for k, v in hypothesis.hyperparameters.items()]
+        [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v) for k, v in constants.items()]
     )
 
     def model(**hyperparameters: Any) -> None:
@@ -44,7 +40,7 @@ def to_numpyro(hypothesis: Hypothesis) -> Callable[..., None]:
         for site, _ in builder.observations(definition.observe):
             _variable(site, jnp.asarray(observed[site.name]))
 
-    model.__name__ = model.__qualname__ = hypothesis.name
+    model.__name__ = model.__qualname__ = title
     probe = Probe(data)
     probe.define(definition.priors)
     vars(model).update(

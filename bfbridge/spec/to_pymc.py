@@ -1,25 +1,21 @@
 """Compile a hypothesis to a PyMC model."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from bfbridge.spec.data import Dataset
+from bfbridge.spec.definition import Definition
 from bfbridge.spec.numeric import starting_point
 from bfbridge.spec.walk import Quantity, Site, Walk
 
-if TYPE_CHECKING:
-    from bfbridge.spec.hypothesis import Hypothesis
 
-
-def to_pymc(hypothesis: Hypothesis) -> pm.Model:
-    definition, data = hypothesis.definition, hypothesis.spec.data
+def to_pymc(definition: Definition, data: Dataset, constants: dict[str, float]) -> pm.Model:
     with pm.Model(model=None) as model:
         builder = _Builder(data)
-        for name, value in hypothesis.hyperparameters.items():
+        for name, value in constants.items():
             builder.values[name] = Quantity(pm.Data(name, np.float64(value)), known=False)
         builder.define(definition.priors)
         if definition.constraint:
@@ -27,7 +23,7 @@ def to_pymc(hypothesis: Hypothesis) -> pm.Model:
             pm.Potential("constraint", pt.where(holds, np.float64(0), np.float64(-np.inf)))
             for name, start in starting_point(definition, data).items():
                 model.set_initval(model[name], start)
-        observed = hypothesis.observed()
+        observed = definition.observed(data)
         for site, _ in builder.observations(definition.observe):
             _variable(site, observed=observed[site.name])
     model.bfbridge_potentials = definition.potentials

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from bfbridge.errors import ModelError
+from bfbridge.messages import located, shorten, suggest
 from bfbridge.spec.data import Dataset
 from bfbridge.spec.distributions import Family
 from bfbridge.spec.expressions import Node, apply, as_number, position
-from bfbridge.spec.messages import located, shorten, suggest
 from bfbridge.spec.statements import Draw, Statement
 
 ROWS = "_rows"
@@ -250,7 +250,9 @@ class Walk:
         site = self._site(name, line, quantities, line.by)
         if line.ties:
             classes, labels = _tied_classes(name, line.ties, site.labels)
-            site = replace(site, name=f"{name}_free", axis=f"{name}_{line.by}", batch=(len(labels),), labels=labels)
+            site = replace(
+                site, name=line.variable(name), axis=f"{name}_{line.by}", batch=(len(labels),), labels=labels
+            )
         lowest, highest = site.ends
         certain = all(q.known for end, q in quantities.items() if end in ("lower", "upper"))
         reach = (float(np.min(lowest)), float(np.max(highest))) if certain else None

@@ -10,7 +10,7 @@ from scipy import stats
 import bfbridge as bfb
 from benchmarks.problem import Problem
 from bfbridge import cli
-from bfbridge.analyses.cross_check import DISAGREES, Row, judge
+from bfbridge.analyses.agreement import DISAGREES, Row, judge
 from tests.checks import BACKENDS, assert_close, estimate, factor
 
 
@@ -58,15 +58,49 @@ def test_a_poisson_count_is_negative_binomial(backend, method):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["assistants", "contingency_rows_fixed", "ordered_rates"])
+def test_closed_forms_through_a_backend(backend, name):
+    null, *_, alternative = bfb.load(f"models/{name}.toml").values()
+    assert_close(
+        factor(alternative, null, backend=backend), alternative.exact().log_evidence - null.exact().log_evidence
+    )
+
+
 @pytest.mark.parametrize(
-    ("name", "bf10"),
-    [("t_test_paired", 17.2589), ("assistants", 32065.1), ("contingency_rows_fixed", None), ("ordered_rates", None)],
+    ("name", "values", "backend", "bf10"),
+    [
+        ("t_test_paired", {}, "pymc", 17.2588803),
+        ("t_test_paired", {}, "numpyro", 17.2588803),
+        ("t_test_one_sample", {}, "numpyro", 0.616861354),
+        ("t_test_one_sided", {}, "pymc", 34.416936),
+        ("t_test_two_sample", {}, "numpyro", 1.26592515),
+        ("regression", {}, "pymc", 19.9907592),
+        ("contingency_rows_fixed", {"group": ["a", "b", "c"], "counts": [[12, 5], [7, 9], [3, 14]]}, None, 17.0709803),
+        ("contingency_total_fixed", {"counts": [12, 5, 3, 14]}, None, 69.538645),
+    ],
 )
-def test_library_specs_through_a_backend(backend, name, bf10):
-    spec = bfb.load(f"models/{name}.toml")
-    null, alternative = list(spec.values())[:2]
-    truth = np.log(bf10) if bf10 else alternative.exact().log_evidence - null.exact().log_evidence
-    assert_close(factor(alternative, null, backend=backend), truth)
+def test_library_specs_give_the_numbers_of_r(name, values, backend, bf10):
+    """The values are from R's BayesFactor 0.9.12-4.8."""
+    null, alternative = bfb.load(f"models/{name}.toml").with_values(**values).values()
+    assert_close(factor(alternative, null, backend=backend), np.log(bf10))
+
+
+@pytest.mark.parametrize("backend", [None, *BACKENDS])
+def test_a_shared_flat_prior_with_tied_levels(backend):
+    level = {"level": "Flat(by=g, tie=['a', 'b'])"}
+    spec = bfb.Spec(
+        {"y": [1.0, 4.0, 9.0], "g": ["a", "b", "c"], "x": [0, 1, 0]},
+        {"y": "Normal(level + step * x, 1)"},
+        {"null": level | {"step": 0}, "free": level | {"step": "Normal(0, 2)"}},
+    )
+    truth = stats.norm.logpdf(3, 0, 6**0.5) - stats.norm.logpdf(3, 0, 2**0.5)
+    assert_close(factor(spec["free"], spec["null"], backend=backend), truth)
+
+
+def test_data_from_invalid_parameters_match_nothing():
+    """Half of this prior gives a negative rate, at which JAX would draw a count of zero."""
+    model = Problem(lambda v, math: v("y", "Poisson", v("rate", "Uniform", -1, 1), obs=0), None).build("numpyro")
+    assert_close(estimate(model, method=bfb.Forward(match=True)), np.log(-np.expm1(-1) / 2))
 
 
 def test_the_supermodel_by_gibbs_sampling_and_where_it_has_no_estimate():
@@ -124,6 +158,12 @@ def test_healthy_tables_raise_a_false_alarm_less_than_once_in_a_hundred(exact):
             rows.append(Row("model", "", "", np.log(replicates.mean()), error, exact, replicates=count))
         alarms += any(row.verdict == DISAGREES for row in judge(rows))
     assert alarms < 6
+
+
+@pytest.mark.slow
+def test_real_tables_raise_a_false_alarm_less_than_once_in_a_hundred():
+    options = {"methods": ["smc", "ais", "nested", "forward", "supermodel"], "backend": "numpyro", "progressbar": False}
+    assert sum(not bfb.cross_check(coin(15, 20), random_seed=seed, **options).agrees for seed in range(300)) < 3
 
 
 def test_compare_on_the_command_line(capsys, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 import bfbridge as bfb
-from bfbridge.analyses import calibration
+from bfbridge.analyses import calibration, simulating
 from bfbridge.spec import library
 
 simulate = partial(bfb.simulate, progressbar=False, random_seed=1)
@@ -49,7 +49,6 @@ def test_a_normal_design_matches_the_chi_square(backend):
 
 def test_each_evidence_lies_within_its_error(monkeypatch):
     """With three parameters and 40 observations, hardly any prior draw explains a data set."""
-    from bfbridge.analyses import simulation
 
     x = np.random.default_rng(0).normal(size=(40, 3))
 
@@ -58,9 +57,9 @@ def test_each_evidence_lies_within_its_error(monkeypatch):
             "y", dist.Normal(x[:, :columns] @ numpyro.sample("b", dist.Normal(0, 2).expand([columns])), 1), obs=x[:, 0]
         )
 
-    drawn, scores = [], simulation._scores
+    drawn, scores = [], simulating._scores
     monkeypatch.setattr(
-        simulation, "_scores", lambda trials, data, *rest: drawn.extend(data) or scores(trials, data, *rest)
+        simulating, "_scores", lambda trials, data, *rest: drawn.extend(data) or scores(trials, data, *rest)
     )
     result = simulate({"two": partial(model, 2), "three": partial(model, 3)}, datasets=150)
     y = np.array([each["y"] for each in drawn])
@@ -120,7 +119,7 @@ def test_improper_priors_need_values_to_draw_at():
 
 
 def test_sizes_keep_groups_in_proportion():
-    from bfbridge.analyses.simulation import _resized
+    from bfbridge.analyses.simulating import _resized
 
     for group in (["a"] * 20 + ["b"] * 20, ["a", "b"] * 20):
         spec = bfb.Spec({"y": [0] * 40, "g": group}, {"y": "Bernoulli(p)"}, {"each": {"p": "Beta(1, 1, by=g)"}})

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
+import bfbridge as bfb
 from bfbridge.errors import ModelError
 from bfbridge.spec import Spec, library, load
 
@@ -232,10 +233,27 @@ def test_a_million_rows_in_a_thousand_groups():
     assert exact({"g": g, "y": y}, {"y": "Bernoulli(p)"}, p="Beta(1, 1, by=g)") == pytest.approx(truth, abs=1e-6)
 
 
+SHARED_FLAT = (
+    {"y": [1.0, 4.0], "x": [0, 1]},
+    {"y": "Normal(level + step * x, 1)"},
+    {"null": {"level": "Flat()", "step": 0}, "free": {"level": "Flat()", "step": "Normal(0, 2)"}},
+)
+
+
+def test_a_shared_flat_prior_gives_a_ratio_and_no_single_evidence():
+    spec = Spec(*SHARED_FLAT)
+    result = bfb.bayes_factor(spec["free"], spec["null"])
+    assert result.log_bf10 == pytest.approx(stats.norm.logpdf(3, 0, 6**0.5) - stats.norm.logpdf(3, 0, 2**0.5))
+    assert all(math.isnan(each.log_evidence) for each in result.evidences)
+    with pytest.raises(ModelError, match="'level' has an improper prior"):
+        bfb.evidence(spec["free"])
+
+
 def test_closed_forms_load_no_heavy_library():
     script = (
-        "import sys; from bfbridge.spec import library, load\n"
+        "import sys; import bfbridge as bfb; from bfbridge.spec import library, load\n"
         "[(h.exact(), h.p_value()) for path in library().values() for h in load(path).values()]\n"
+        f"bfb.compare(bfb.Spec(*{SHARED_FLAT!r}))\n"
         "print(*{'pymc', 'pytensor', 'numpyro', 'jax', 'pandas', 'scipy.stats'} & sys.modules.keys())"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"

@@ -10,7 +10,7 @@ from bfbridge.analyses.nesting import pivots, smoothing
 from bfbridge.analyses.nesting.joint import Joint, including, prior_of
 from bfbridge.analyses.nesting.quantities import Point
 from bfbridge.errors import ModelError
-from bfbridge.prior_mass import quoted
+from bfbridge.messages import quoted
 from bfbridge.target import Choose, Model, Target, Terms, Values
 
 _PINNED = "the density at the null"  # the name of a potential

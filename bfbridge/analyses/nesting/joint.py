@@ -18,7 +18,7 @@ from bfbridge.errors import ModelError
 from bfbridge.estimators.auto import Auto
 from bfbridge.estimators.budget import Budget
 from bfbridge.estimators.estimate import Estimate
-from bfbridge.prior_mass import quoted
+from bfbridge.messages import quoted
 from bfbridge.target import Array, Target, Values
 from bfbridge.target.compiled import Program, dependencies, float64
 from bfbridge.target.layout import Arguments, Layout

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from bfbridge.analyses import comparison
-from bfbridge.analyses.nesting import conditioning, curves, from_draws, from_model, session
+from bfbridge.analyses.nesting import conditioning, curves, from_draws, session
+from bfbridge.analyses.nesting.conditional import conditional_average
 from bfbridge.analyses.nesting.draws import Draws, mixing_problems
 from bfbridge.analyses.nesting.joint import Joint
 from bfbridge.analyses.nesting.quantities import Point
@@ -16,6 +17,7 @@ from bfbridge.analyses.nesting.smoothing import Measured
 from bfbridge.api import Options, describe, evidence_with, seed_of
 from bfbridge.errors import ModelError, NotApplicable
 from bfbridge.fitting import Fit
+from bfbridge.messages import apart_from_tol
 from bfbridge.results import BayesFactor, Evidence
 
 METHODS = {
@@ -69,12 +71,13 @@ def _picture(given: Joint | Draws, null: Point, log_prior: float | None, log_bf1
 def _with_model(joint: Joint, null: Point, method: str) -> BayesFactor:
     conditioned = conditioning.condition(joint, null)
     if method == "conditional":
-        ratio = from_model.conditional_average(joint, conditioned)
+        ratio = conditional_average(joint, conditioned)
         log_bf10, error, problems, extra = -ratio.log_value, ratio.error, ratio.problems, ratio.diagnostics
     else:
-        one, zero = joint.evidence, from_model.null_evidence(joint, conditioned)
+        # The draws are no guide to a null that lies far from them, so its integral starts from the prior.
+        one, zero = joint.evidence, joint.integrate(conditioned.target)
         log_bf10, error = one.log_value - zero.log_value, math.hypot(one.error, zero.error)
-        problems, extra = from_model.failed([one, zero]), {}
+        problems, extra = apart_from_tol(one.problems + zero.problems), {}
     return BayesFactor(
         log_bf10,
         error,
@@ -138,7 +141,7 @@ def ratio(given: Joint | Draws, null: Point, method: str, window: float | None =
 
 def _corrected(joint: Joint, null: Point, null_model: Any, options: Options, seed: int) -> BayesFactor:
     """The Verdinelli-Wasserman factor is the ratio of the two nulls' evidences, so the conditioned one cancels."""
-    settings = comparison.with_spec_improper(replace(options, tol=options.tol / 2), [null_model])
+    settings = replace(options, tol=options.tol / 2).with_improper_of([null_model])
     theirs = null_model if isinstance(null_model, Evidence) else evidence_with(settings, null_model, seed)
     ours = describe(Fit(joint.source, joint.target, joint.evidence, seed))
     shared = sorted({*settings.shared_improper, *joint.improper})
@@ -149,7 +152,7 @@ def _corrected(joint: Joint, null: Point, null_model: Any, options: Options, see
         found,
         method="the Savage-Dickey ratio with the Verdinelli-Wasserman correction",
         names=("alternative", str(null)),
-        problems=tuple(text for text in found.problems if "above tol" not in text),
+        problems=apart_from_tol(found.problems),
     )
     try:
         plain = _with_model(joint, null, "auto")

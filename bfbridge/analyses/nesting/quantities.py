@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bfbridge.errors import ModelError
+from bfbridge.messages import suggest
 from bfbridge.spec import expressions
 from bfbridge.spec.expressions import Expression, Node
-from bfbridge.spec.messages import suggest
 from bfbridge.target import Array, Values
 from bfbridge.target.compiled import Program
 

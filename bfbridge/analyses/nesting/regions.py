@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from bfbridge.analyses.nesting import smoothing
-from bfbridge.analyses.nesting.from_model import failed
 from bfbridge.analyses.nesting.joint import Joint, changed, prior_of
 from bfbridge.analyses.nesting.quantities import Quantity
 from bfbridge.errors import ModelError
 from bfbridge.estimators.estimate import Estimate
 from bfbridge.estimators.explore import Explorer
+from bfbridge.messages import apart_from_tol
 from bfbridge.target import Array, Target
 from bfbridge.target.compiled import Program
 from bfbridge.target.layout import Arguments
@@ -88,7 +88,7 @@ def _integrated(joint: Joint, target: Target, region: Quantity, start: np.ndarra
         )
     part = joint.integrate(changed(target, walled), within)
     share = smoothing.Measured(min(part.log_value - whole.log_value, -1e-9), float(np.hypot(part.error, whole.error)))
-    return Split(inside_is_smaller, share, failed([part, whole]))
+    return Split(inside_is_smaller, share, apart_from_tol(part.problems + whole.problems))
 
 
 def with_model(joint: Joint, region: Quantity) -> tuple[Split, Split]:

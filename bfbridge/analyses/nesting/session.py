@@ -12,6 +12,7 @@ from bfbridge.analyses.nesting.joint import Joint
 from bfbridge.api import Options
 from bfbridge.backends import sources
 from bfbridge.errors import ModelError
+from bfbridge.messages import above_tol
 from bfbridge.results import BayesFactor, versions
 
 
@@ -43,7 +44,7 @@ def finished(result: BayesFactor, given: Joint | Draws, options: Options, seed: 
     """With its provenance. `tol` binds only where more work could meet it."""
     if isinstance(given, Draws):
         return replace(result, random_seed=seed, versions=versions("arviz"))
-    short = options.budget().shortfall(result.error) if options.method == "auto" and not result.problems else []
+    short = above_tol(result.error, options.tol) if options.method == "auto" and not result.problems else []
     return replace(
         result,
         problems=(*result.problems, *short),

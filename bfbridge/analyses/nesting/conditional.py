@@ -1,6 +1,4 @@
-"""The density ratio from the model's own density, which is the ratio of two integrals."""
-
-from collections.abc import Iterable
+"""The density ratio as an average, over the draws, of the model's own conditional density at the null."""
 
 import numpy as np
 from scipy import stats
@@ -12,19 +10,10 @@ from bfbridge.analyses.nesting.draws import mixing_problems
 from bfbridge.analyses.nesting.joint import Joint
 from bfbridge.errors import NotApplicable
 from bfbridge.estimators.estimate import Estimate, effective_size, log_mean
+from bfbridge.messages import apart_from_tol
 
 _FEWEST_TERMS = 100
 _WEIGHT_COVERS = 0.95
-
-
-def failed(estimates: Iterable[Estimate]) -> tuple[str, ...]:
-    """Their failed diagnostics, but for `tol`, which is a ceiling on the ratio's error alone."""
-    return tuple(dict.fromkeys(text for each in estimates for text in each.problems if "above tol" not in text))
-
-
-def null_evidence(joint: Joint, null: Conditioned) -> Estimate:
-    """The draws are no guide to a null that lies far from them, so this starts from the prior."""
-    return joint.integrate(null.target)
 
 
 def _log_weight(dropped: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -75,7 +64,7 @@ def conditional_average(joint: Joint, null: Conditioned) -> Estimate:
     shares = np.exp(terms - value)
     useful, heaviest = effective_size(terms), shares.max() / len(shares)
     error = stacks.mean_error(shares.reshape(joint.leading))
-    problems = [*mixing_problems(positions.reshape(*joint.leading, -1)), *failed([Estimate(0, 0, target.problems)])]
+    problems = [*mixing_problems(positions.reshape(*joint.leading, -1)), *apart_from_tol(target.problems)]
     if useful < _FEWEST_TERMS or (shape > 0.7 and heaviest > 0.005):
         problems.append(f"The average has too few useful terms (about {useful:.0f}; Pareto k = {shape:.2f}). {advice}")
     errors = [error, heaviest * (shape > 0.5), target.log_prior_mass_error, full.log_prior_mass_error]
