@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import special
-from scipy.stats import cauchy, halfcauchy, halfnorm, multivariate_normal, norm, poisson
+from scipy.stats import cauchy, halfcauchy, halfnorm, multivariate_normal, nbinom, norm, poisson
 
 from benchmarks.problem import around_mode, normal_nodes, on_grid, problem, scaled_normal
 
@@ -217,6 +217,41 @@ def horseshoe():
     return model, lambda: on_grid(log_f, (-12, 6))
 
 
+@problem
+def wide_ridge():
+    """Ridge regression with more coefficients than rows, and an unknown penalty and noise."""
+    rng = np.random.default_rng(19)
+    x = rng.normal(size=(40, 80))
+    y = rng.normal(x @ rng.normal(0, 0.2, 80), 1.0)
+
+    def model(v, math):
+        b = v("b", "Normal", 0, v("tau", "HalfNormal", 1), shape=80)
+        v("y", "Normal", math.dot(x, b), v("noise", "LogNormal", 0, 0.5), obs=y)
+
+    def log_f(a, b):
+        return halfnorm.logpdf(np.exp(a)) + a + norm.logpdf(b, 0, 0.5) + scaled_normal(y, x @ x.T, np.exp(a), np.exp(b))
+
+    return model, lambda: on_grid(log_f, (-20, 1), (-3, 2), points=401)
+
+
+@problem
+def gamma_rates():
+    """200 gamma rates, a third of them with no event: their logs are skewed against a wall."""
+    rng = np.random.default_rng(20)
+    exposure = rng.uniform(0.5, 3, 200)
+    y = rng.poisson(rng.gamma(1.0, 1.0, 200) * exposure)
+
+    def model(v, math):
+        shape, rate = v("shape", "LogNormal", 0, 1), v("rate", "LogNormal", 0, 1)
+        v("y", "Poisson", v("lam", "Gamma", shape, rate, shape=200) * exposure, obs=y)
+
+    def log_f(x):
+        shape, rate = np.exp(x.T)[..., None]
+        return nbinom.logpmf(y, shape, rate / (rate + exposure)).sum(1) + norm.logpdf(x).sum(1)
+
+    return model, lambda: around_mode(log_f, [0.0, 0.0], 15)
+
+
 def rows(count):
     """A regression on three predictors, with known noise."""
     rng = np.random.default_rng(18)
@@ -234,5 +269,5 @@ def rows(count):
 problem(rows)
 HARD = [
     "deep_funnel", "local_level", "volatility", "counts400", "unequal_modes", "relabelled",
-    "heavy_tails", "bananas", "hyperbola", "needle", "far_tail", "horseshoe",
+    "heavy_tails", "bananas", "hyperbola", "needle", "far_tail", "horseshoe", "wide_ridge", "gamma_rates",
 ]  # fmt: skip

@@ -15,9 +15,8 @@ from numpyro.infer import MCMC, NUTS, Predictive
 from scipy import integrate, stats
 
 import bfbridge as bfb
+from benchmarks.common import SLEEP
 from bfbridge import stacks
-
-SLEEP = np.array([1.2, 2.4, 1.3, 1.3, 0.0, 1.0, 1.8, 0.8, 4.6, 1.4])
 
 
 def rate(k, n, value):

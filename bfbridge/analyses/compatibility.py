@@ -70,7 +70,7 @@ def check_shared_improper(evidences: Mapping[str, Evidence], names: Collection[s
 
     shared = []
     for name in sorted(names):
-        if not any(name in each.priors for each in evidences.values()):
+        if not any(name in each.priors or is_improper(each, name) for each in evidences.values()):
             raise ModelError(
                 f"shared_improper names '{name}', which is in none of the models. Name a variable with a flat prior."
             )

@@ -88,15 +88,22 @@ class Structure:
 
     @cached_property
     def coupled(self) -> bool:
-        """Whether the other coordinates depend on one another even with the globals fixed."""
-        unit, rows = natural_unit(self.x, self.score), self.rng.integers(len(self.x), size=8)
-        signs = self.rng.choice([-1.0, 1.0], (2, len(rows), len(unit)))
-        signs[..., self.globals] = 0
-        one, other = (
-            sign * (self.evaluate(self.x[rows] + 1e-3 * unit * sign)[1] - self.score[rows]) * unit for sign in signs
-        )
-        size = np.square(one + other).mean(0) + 1e-300
-        return bool((np.square(one - other).mean(0) / size).sum() > 0.1)
+        """Whether the other coordinates depend on one another even with the globals fixed.
+
+        A tight prior hides that, so it is also asked beyond both ends of the first driver's draws.
+        """
+        driver, unit = self.drivers[0], natural_unit(self.x, self.score)
+        ordered, beyond = self.x[np.argsort(self.x[:, driver])], np.eye(1, len(unit), driver) * self.x[:, driver].std()
+
+        def couples(rows: Matrix) -> bool:
+            signs = self.rng.choice([-1.0, 1.0], (2, *rows.shape))
+            signs[..., self.globals] = 0
+            here, *moved = np.split(self.evaluate(np.vstack([rows, *(rows + 1e-3 * unit * signs)]))[1], 3)
+            one, other = signs * (moved - here) * unit
+            return bool((np.square(one - other).mean(0) / (np.square(one + other).mean(0) + 1e-300)).sum() > 0.1)
+
+        anywhere = self.x[self.rng.integers(len(self.x), size=8)]
+        return any(map(couples, (anywhere, ordered[:8] - beyond, ordered[-8:] + beyond)))
 
     @cached_property
     def basis(self) -> Matrix:
