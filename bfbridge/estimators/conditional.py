@@ -14,6 +14,7 @@ from bfbridge.estimators.layers import Evaluate, Matrix, Pull
 
 _REACH, _SPACING = 3.0, 0.2  # Node k lies at REACH * sinh(SPACING * k) standard deviations.
 _MAX_NODE = 14
+_SCALING_GLOBALS = 4
 _DEPTH = 18.0  # nats below the peak at which a table ends
 _CATMULL_ROM = np.array([[0, 2, 0, 0], [-1, 0, 1, 0], [2, -5, 4, -1], [-1, 3, -3, 1]]) / 2
 
@@ -36,32 +37,51 @@ def _interpolation(t: Matrix, first: int, count: int) -> tuple[Matrix, Matrix, M
     return (row + np.arange(-1, 3)).clip(0, count - 1), powers @ _CATMULL_ROM, slopes
 
 
+def _allowing_for_skew(shift: Matrix, widen: Matrix, lean: Matrix) -> tuple[Matrix, Matrix]:
+    """Newton's step in location and log scale, from the one that would suit a normal.
+
+    Against an exponential wall, as in the log of a small rate, each of those steps undoes the other and they never
+    settle. The wall's steepness follows from `lean`, the score's second difference over its first.
+    """
+    steepness = 2 * np.arctanh(lean.clip(-0.85, 0.85)) + 1e-9
+    gain = steepness / np.tanh(steepness)
+    determinant = gain * (1 + gain) - steepness**2
+    return ((1 + gain) * shift - 2 * steepness * widen) / determinant, (
+        2 * gain * widen - steepness * shift
+    ) / determinant
+
+
 class Normal(NamedTuple):
     """Coefficients of the locals' location and log scale, on the features and on the first few of them."""
 
     location: Matrix
     log_scale: Matrix
 
-    def solved(self, probe: Probe, features: Matrix, signs: Matrix, iterations: int) -> tuple["Normal", float]:
-        """Newton steps on two-point quadrature, which has no noise, and the log mass that the locals then hold."""
+    def solved(
+        self, probe: Probe, features: Matrix, signs: Matrix, iterations: int, skewed: bool = False
+    ) -> tuple["Normal", float]:
+        """Newton steps on two-point quadrature, which has no noise, and the log mass that the locals then hold.
+
+        `skewed` probes the centre too, to read each local's skew. That holds only if the locals are independent.
+        """
         scaling = features[:, : len(self.log_scale)]
         fit_location, fit_scale = np.linalg.pinv(features), np.linalg.pinv(scaling)
-        normal, log_mass = self, -np.inf
+        normal, log_mass, sides = self, -np.inf, (1, -1, 0) if skewed else (1, -1)
         for _ in range(iterations):
             location, log_scale = features @ normal.location, scaling @ normal.log_scale
             scale = np.exp(log_scale)
-            density, score = probe(np.vstack([location + scale * signs, location - scale * signs]))
+            density, score = probe(np.vstack([location + side * scale * signs for side in sides]))
             if not np.isfinite(density).all():
                 return normal, log_mass
-            ahead, behind = np.split(score, 2)
-            bend, push = (behind - ahead) * signs * scale / 2, (ahead + behind) * scale / 2
-            typical = np.maximum(bend.mean(0), 0.25)
-            change = fit_scale @ (
-                -0.5 * np.log(typical) - 0.5 * (bend / typical - 1).clip(-1, 2) * (bend.mean(0) > 0.25)
-            )
+            ahead, behind, *middle = score.reshape(len(sides), *scale.shape) * scale
+            bend, push = (behind - ahead) * signs / 2, (ahead + behind) / 2
+            typical, curved = np.maximum(bend.mean(0), 0.25), bend.mean(0) > 0.25
+            shift, widen = push / typical, -0.5 * np.log(typical) - 0.5 * (bend / typical - 1).clip(-1, 2) * curved
+            if skewed:
+                shift, widen = _allowing_for_skew(shift, widen, (middle[0] - push).mean(0) / typical * curved)
             # The least squares are not weighted, so each row's step is in its own scale.
-            step = fit_location @ (push * scale / typical)
-            log_mass = float(np.max(np.add(*np.split(density, 2)) / 2 + log_scale.sum(1)))
+            step, change = fit_location @ (shift * scale), fit_scale @ widen
+            log_mass = float(np.max(density.reshape(len(sides), -1)[:2].mean(0) + log_scale.sum(1)))
             normal = Normal(normal.location + step, normal.log_scale + change)
             if np.square(features @ step / scale).mean() + np.square(scaling @ change).mean() < 3e-3:
                 break
@@ -178,19 +198,20 @@ class Conditional:
         def solve(normal: Normal, features: Matrix, placed: Matrix, iterations: int) -> tuple[Normal, float]:
             def probe(values: Matrix) -> tuple[Matrix, Matrix]:
                 points = np.empty((len(values), x.shape[1]))
-                points[:, globals] = np.tile(centre + spread * placed[:, 1:], (2, 1))
+                points[:, globals] = np.tile(centre + spread * placed[:, 1:], (len(values) // len(placed), 1))
                 points[:, locals] = values if basis is None else values @ basis
                 density, score = evaluate(points)
                 return density, score[:, locals] if basis is None else score[:, locals] @ basis.T
 
-            return normal.solved(probe, features, signs, iterations)
+            return normal.solved(probe, features, signs, iterations, basis is None)
 
-        log_scale = np.zeros((1 + drivers, len(locals)))
+        # A gamma's shape sets its locals' widths without bending them, so it is seldom found as a driver.
+        log_scale = np.zeros((1 + max(drivers, min(len(globals), _SCALING_GLOBALS)), len(locals)))
         log_scale[0] = np.log(unit[locals]) if basis is None else 0.0
         location = np.linalg.lstsq(everywhere, x[:, locals] if inverse is None else x[:, locals] @ inverse)[0]
         near = rows * np.r_[1, np.full(drivers, 0.5), np.ones(len(globals) - drivers)]
         middle = solve(Normal(location, log_scale), near, near, 10)[0]
-        owner = np.abs(middle.log_scale[1:] * np.r_[1.0, np.full(drivers - 1, 0.7)][:, None]).argmax(0)
+        owner = np.abs(middle.log_scale[1 : 1 + drivers] * np.r_[1.0, np.full(drivers - 1, 0.7)][:, None]).argmax(0)
         tables = []
         for driver in np.unique(owner):
 
