@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import special
-from scipy.stats import cauchy, halfcauchy, halfnorm, multivariate_normal, nbinom, norm, poisson
+from scipy.stats import betabinom, cauchy, halfcauchy, halfnorm, multivariate_normal, nbinom, norm, poisson
 
 from benchmarks.problem import around_mode, normal_nodes, on_grid, problem, scaled_normal
 
@@ -252,6 +252,22 @@ def gamma_rates():
     return model, lambda: around_mode(log_f, [0.0, 0.0], 15)
 
 
+@problem
+def rare_events():
+    """120 beta rates near zero, many of them with no success."""
+    rng = np.random.default_rng(2)
+    n = rng.integers(5, 30, 120)
+    k = betabinom.rvs(n, 0.8, 9, random_state=rng)
+
+    def model(v, math):
+        v("k", "Binomial", n, v("p", "Beta", v("a", "LogNormal", 0, 1), v("b", "LogNormal", 2, 1), shape=120), obs=k)
+
+    def log_f(x):
+        return betabinom.logpmf(k, n, *np.exp(x.T)[..., None]).sum(1) + norm.logpdf(x, [0, 2]).sum(1)
+
+    return model, lambda: around_mode(log_f, [0.0, 2.0], 25)
+
+
 def rows(count):
     """A regression on three predictors, with known noise."""
     rng = np.random.default_rng(18)
@@ -269,5 +285,5 @@ def rows(count):
 problem(rows)
 HARD = [
     "deep_funnel", "local_level", "volatility", "counts400", "unequal_modes", "relabelled",
-    "heavy_tails", "bananas", "hyperbola", "needle", "far_tail", "horseshoe", "wide_ridge", "gamma_rates",
+    "heavy_tails", "bananas", "hyperbola", "needle", "far_tail", "horseshoe", "wide_ridge", "gamma_rates", "rare_events",
 ]  # fmt: skip
