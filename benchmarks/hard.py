@@ -285,5 +285,6 @@ def rows(count):
 problem(rows)
 HARD = [
     "deep_funnel", "local_level", "volatility", "counts400", "unequal_modes", "relabelled",
-    "heavy_tails", "bananas", "hyperbola", "needle", "far_tail", "horseshoe", "wide_ridge", "gamma_rates", "rare_events",
+    "heavy_tails", "bananas", "hyperbola", "needle", "far_tail", "horseshoe",
+    "wide_ridge", "gamma_rates", "rare_events",
 ]  # fmt: skip

@@ -17,6 +17,12 @@ from bfbridge.spec import Hypothesis, Spec
 
 def _evidences(options: Options, jobs: Mapping[str, contenders.Contender], seed: int) -> dict[str, Evidence]:
     """Each job is a model and its pins. They share `max_seconds`, and `tol` is a ceiling on the error of a ratio."""
+    for pinned in [model for model, pins in jobs.values() if pins is not None]:  # One reading serves both hypotheses.
+        source = pinned.fit.source if isinstance(pinned, Evidence) else options.read(pinned)
+        jobs = {
+            name: (model if isinstance(model, Evidence) and pins is None else source, pins)
+            for name, (model, pins) in jobs.items()
+        }
     if options.method_name == "supermodel":
         from bfbridge.analyses import supermodel
 
@@ -41,29 +47,30 @@ def _within(tol: float, evidence: Evidence) -> Evidence:
 
 
 def compare(
-    models: Mapping[str, Any],
+    models: Any,
     prior_probs: Any = None,
     *,
+    null: Any = None,
     same_data: bool = False,
     random_seed: Any = None,
     **options: Any,
 ) -> Comparison:
     """Posterior probabilities of several models of the same data.
 
-    `models` is a Spec, or a dict of models or Evidences. `prior_probs` is a dict or a list, equal by default.
+    `models` is a Spec, a dict of models or Evidences, or one model with a `null` as for `bayes_factor`.
+    `prior_probs` is a dict or a list, equal by default.
     `shared_improper=[...]` vouches for improper priors that all the models share, and `same_data=True` for models
     that observe different encodings of the data. Other keywords are those of `evidence`, and reach every model.
     """
-    if not isinstance(models, Mapping) or len(models) < 2:
+    if len(jobs := contenders.named(models, null)) < 2:
         raise ModelError("compare() needs a Spec, or a dict of at least two named models.")
     title = ""
     if isinstance(models, Spec):
         title, prior_probs = models.title or "", models.prior_probs if prior_probs is None else prior_probs
-    normalised_priors(prior_probs, list(models))
-    settings, seed = Options(**options).with_improper_of(models.values()), seed_of(random_seed)
-    evidences = _evidences(settings, {name: (model, None) for name, model in models.items()}, seed)
-    found = combine(evidences, prior_probs, settings.shared_improper, same_data, title, seed)
-    tests = [(name, model.p_value()) for name, model in models.items() if isinstance(model, Hypothesis)]
+    normalised_priors(prior_probs, list(jobs))
+    settings, seed = Options(**options).with_improper_of(model for model, _ in jobs.values()), seed_of(random_seed)
+    found = combine(_evidences(settings, jobs, seed), prior_probs, settings.shared_improper, same_data, title, seed)
+    tests = [(name, model.p_value()) for name, (model, _) in jobs.items() if isinstance(model, Hypothesis)]
     p_values = [
         f"For contrast, the exact two-sided p-value of '{name}' is {p:.3g}." for name, p in tests if p is not None
     ]
@@ -89,12 +96,6 @@ def bayes_factor(
         raise ModelError(f"prior_probability is {prior_probability}. It must lie between 0 and 1.")
     jobs, seed = contenders.pair(alternative, null), seed_of(random_seed)
     settings = Options(**options).with_improper_of(model for model, _ in jobs.values())
-    if isinstance(null, dict):  # Both hypotheses come from one reading of the model.
-        source = alternative.fit.source if isinstance(alternative, Evidence) else settings.read(alternative)
-        jobs = {
-            name: (model if isinstance(model, Evidence) and pins is None else source, pins)
-            for name, (model, pins) in jobs.items()
-        }
     found = combine(
         _evidences(settings, jobs, seed),
         [1 - prior_probability, prior_probability],

@@ -37,6 +37,15 @@ def pair(alternative: Any, null: Any) -> dict[str, Contender]:
     return {"null": (null, None), "alternative": (alternative, None)}
 
 
+def named(models: Any, null: Any) -> dict[str, Contender]:
+    """From a Spec or a dict of models, or from one model and its `null`."""
+    if null is not None:
+        return pair(models, null)
+    if not isinstance(models, Mapping):
+        raise ModelError("Pass a Spec, a dict of named models, or one model with null={'delta': 0}.")
+    return {name: (model, None) for name, model in models.items()}
+
+
 def settings_for(models: Collection[Any], options: Mapping[str, Any]) -> Options:
     """The options for one model's estimate, given that `tol` is a ceiling on the error of a ratio."""
     settings = Options(**options).with_improper_of(models)

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from bfbridge.analyses import ports
+from bfbridge.analyses import contenders, ports
 from bfbridge.analyses.agreement import AGREES, DISAGREES, NOT_APPLICABLE, UNRELIABLE, CrossCheck, Row, judge
 from bfbridge.analyses.comparing import compare
 from bfbridge.analyses.comparison import combine
+from bfbridge.analyses.contenders import Contender
 from bfbridge.analyses.nesting.point_null import savage_dickey
 from bfbridge.api import BACKENDS, Options, evidence_with, seed_of
 from bfbridge.backends import samplers
@@ -56,11 +57,13 @@ def _finished(row: Row, run: Run | None) -> Row:
 
 class _Check:
     def __init__(
-        self, models: Mapping[str, Any], methods: Sequence[str], options: Options, same_data: bool, seed: int
+        self, models: Mapping[str, Contender], methods: Sequence[str], options: Options, same_data: bool, seed: int
     ) -> None:
-        self.models, self.methods, self.options, self.same_data = models, methods, options, same_data
+        self.methods, self.options, self.same_data = methods, options, same_data
+        self.models = {name: model for name, (model, _) in models.items()}
+        self.pins = {name: pins for name, (_, pins) in models.items()}
         self.rng = np.random.default_rng(seed)
-        self.sources = {name: self._writings(model) for name, model in models.items()}
+        self.sources = {name: self._writings(model) for name, model in self.models.items()}
         self.defaults: dict[tuple[str, str], Evidence] = {}
         self.notes: list[str] = []
 
@@ -80,13 +83,14 @@ class _Check:
         return found
 
     def _exact(self, name: str) -> float:
-        closed = self.models[name].exact() if isinstance(self.models[name], Hypothesis) else None
+        model = self.models[name]
+        closed = model.exact() if isinstance(model, Hypothesis) and self.pins[name] is None else None
         return math.nan if closed is None else closed.log_evidence
 
     def _model_jobs(self, name: str) -> Iterator[Job]:
         """The default method runs at once, as the other rows need its result."""
         for backend, source in self.sources[name].items():
-            found = evidence_with(replace(self.options, method="auto"), source, self._seed())
+            found = evidence_with(replace(self.options, method="auto"), source, self._seed(), null=self.pins[name])
             self.defaults[name, backend], row = found, Row(name, backend, found.method, exact=self._exact(name))
             if not self.options.shared_improper:
                 yield _filled(row, found, found.seconds), None
@@ -94,7 +98,10 @@ class _Check:
                 continue
             for method in (each for each in MODEL_METHODS[1:] if each in self.methods):
                 options = replace(self.options, method=PyMCSMC(draws=300, chains=8) if method == "pymc-smc" else method)
-                yield replace(row, method=method), partial(evidence_with, options, source, self._seed())
+                yield (
+                    replace(row, method=method),
+                    partial(evidence_with, options, source, self._seed(), null=self.pins[name]),
+                )
         first, *others = self.sources[name]
         for backend in others:
             yield self._densities(name, first, backend), None
@@ -109,12 +116,15 @@ class _Check:
 
     def _supermodel(self, sources: Mapping[str, Source]) -> BayesFactor:
         keywords: dict[str, Any] = vars(self.options) | {"method": "supermodel", "same_data": self.same_data}
-        return compare(sources, random_seed=self._seed(), **keywords).bayes_factor(*reversed(list(sources)))
+        (null, _), (name, source) = sources.items()
+        pins = self.pins[null]
+        found = compare(sources if pins is None else source, null=pins, random_seed=self._seed(), **keywords)
+        return found.bayes_factor(name, null)
 
     def _savage_dickey(self, name: str, null: str, backend: str) -> BayesFactor:
         pair = self.models[name], self.models[null]
-        restrictions = pair[1].nested_in(pair[0]) if all(isinstance(model, Hypothesis) for model in pair) else None
-        if not restrictions:
+        in_spec = self.pins[null] is None and all(isinstance(model, Hypothesis) for model in pair)
+        if not (restrictions := in_spec and pair[1].nested_in(pair[0])):
             raise NotApplicable(
                 "'savage-dickey' needs a spec whose null is the alternative with parameters fixed or tied."
             )
@@ -160,22 +170,24 @@ def cross_check(
     models: Any,
     methods: Sequence[str] | None = None,
     *,
+    null: Any = None,
     same_data: bool = False,
     random_seed: Any = None,
     **options: Any,
 ) -> CrossCheck:
     """Estimate each model by every backend and method, and say whether they agree.
 
-    `models` is a Spec, one model, or a dict of models whose first is the null. A list in place of a model holds several
-    writings of it, whose densities are then compared variable by variable. `methods` picks some of the methods; the
-    default method always runs. `tol` is 0.05 here and `max_seconds` is for each row. Other keywords are `compare`'s.
+    `models` is a Spec, a dict of models whose first is the null, or one model, which may have a `null`. A list in place
+    of a model holds several writings of it, whose densities are then compared variable by variable. `methods` picks
+    some of the methods; the default method always runs. `tol` is 0.05 here and `max_seconds` is for each row. Other
+    keywords are `compare`'s.
     """
-    models = models if isinstance(models, Mapping) else {"model": models}
+    models = contenders.named(models if isinstance(models, Mapping) or null is not None else {"model": models}, null)
     methods = [methods] if isinstance(methods, str) else MODEL_METHODS + RATIO_METHODS if methods is None else methods
     if unknown := [method for method in methods if method not in ("exact", *MODEL_METHODS, *RATIO_METHODS)]:
         raise ModelError(f"There is no method {unknown[0]!r}. Use some of {[*MODEL_METHODS, *RATIO_METHODS]}.")
     options.setdefault("tol", 0.05)
-    settings, seed = Options(**options).with_improper_of(models.values()), seed_of(random_seed)
+    settings, seed = Options(**options).with_improper_of(model for model, _ in models.values()), seed_of(random_seed)
     check = _Check(models, methods, replace(settings, progressbar=False), same_data, seed)
     progress = partial(tqdm, delay=1, mininterval=2, leave=False, disable=not settings.progressbar)
     jobs = list(progress(check.jobs(), bar_format="cross-check: the default method [{elapsed}]"))

@@ -17,7 +17,7 @@ from bfbridge import storage
 from bfbridge.analyses.agreement import DISAGREES, CrossCheck
 from bfbridge.analyses.comparing import compare
 from bfbridge.analyses.comparison import Comparison
-from bfbridge.analyses.contenders import NothingToVary
+from bfbridge.analyses.contenders import NothingToVary, named
 from bfbridge.analyses.cross_check import cross_check
 from bfbridge.analyses.sensitivity import Sensitivity, sensitivity
 from bfbridge.api import BACKENDS, child_seeds, seed_of
@@ -99,9 +99,10 @@ class Report(Displayed):
 
 
 def write_report(
-    models: Mapping[str, Any],
+    models: Any,
     path: str | os.PathLike,
     *,
+    null: Any = None,
     vary: Mapping[str, Sequence[float]] | None = None,
     methods: Sequence[str] = QUICK_METHODS,
     title: str | None = None,
@@ -111,30 +112,30 @@ def write_report(
 ) -> Report:
     """Compare the models, cross-check them, vary their priors, and write it all to one HTML file.
 
-    `models` is a Spec, or a dict of models with the null first. `vary` is as for `sensitivity`, with any number of
-    names; by default it is the spec's `[sensitivity]` table. `methods` are those of the cross-check. Other keywords are
-    those of `compare`.
+    `models` is a Spec, a dict of models with the null first, or one model with a `null`. `vary` is as for
+    `sensitivity`, with any number of names; by default it is the spec's `[sensitivity]` table. `methods` are those of
+    the cross-check. Other keywords are those of `compare`.
     """
     if not Path(path).parent.is_dir() or Path(path).is_dir():  # Say so before the work, and not after it.
         raise ModelError(f"{path} cannot be written. Name a file in a folder that exists.")
     spec, seed = models if isinstance(models, Spec) else None, seed_of(random_seed)
     vary = spec.sensitivity if vary is None and spec else vary or {}
-    comparison = compare(models, prior_probs, random_seed=seed, **options)
-    (_, null), *alternatives = models.items()
+    comparison = compare(models, prior_probs, null=null, random_seed=seed, **options)
+    (first, (baseline, pins)), *alternatives = (jobs := named(models, null)).items()
     # The comparison has the seed itself, so that compare() repeats it, and takes its first children.
-    seeds, curves = iter(child_seeds(seed, len(models) * (len(vary) + 2))[len(models) :]), []
+    seeds, curves = iter(child_seeds(seed, len(jobs) * (len(vary) + 2))[len(jobs) :]), []
     for name, values in vary.items():
         absences = []
-        for label, model in alternatives:
+        for label, (model, _) in alternatives:
             try:
-                found = sensitivity(model, null, vary={name: values}, random_seed=next(seeds), **options)
-                curves.append(found.named(label, next(iter(models))))
+                found = sensitivity(model, pins or baseline, vary={name: values}, random_seed=next(seeds), **options)
+                curves.append(found.named(label, first))
             except NothingToVary as error:
                 absences.append(error)
         if len(absences) == len(alternatives):
             raise absences[0]
     options.pop("method", None)
-    check = cross_check(models, methods=list(methods), random_seed=next(seeds), **options)
+    check = cross_check(models, methods=list(methods), null=null, random_seed=next(seeds), **options)
     report = Report(
         title or comparison.title or "Model comparison",
         comparison,

@@ -18,6 +18,8 @@ _KEYS = ("format", "title", "data", "observe", "hypotheses", "prior_probs", "sen
 def load(path: str | os.PathLike[str], data: Any = None) -> Spec:
     """Read a spec. `data`, a CSV path, DataFrame or dict, takes the place of the spec's own file and columns."""
     path = Path(path)
+    if not path.exists() and path.stem in library():
+        raise ModelError(f"cannot read {path}. Check the path, or copy the library's: bfbridge new {path.stem}")
     text = read_text(path, MAX_TOML_MEGABYTES)
     with located(str(path)):
         try:

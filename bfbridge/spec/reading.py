@@ -31,10 +31,10 @@ def read_text(path: Path, max_megabytes: int) -> str:
         raise ModelError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from None
 
 
-def read_csv(path: Path, wanted: Collection[str], decimal: str | None) -> Dataset:
-    """The file's columns. Its header is the first line that names the most of `wanted`."""
+def read_csv(path: Path, wanted: Collection[str], needed: Collection[str], decimal: str | None) -> Dataset:
+    """The file's columns. Its header is the first line that names the most of `wanted`, of which some are `needed`."""
     stream = io.StringIO(read_text(path, MAX_CSV_MEGABYTES))
-    header_line, delimiter = _find_header(path, list(itertools.islice(stream, _HEADER_SEARCH_LINES)), wanted)
+    header_line, delimiter = _find_header(path, list(itertools.islice(stream, _HEADER_SEARCH_LINES)), wanted, needed)
     stream.seek(0)
     reader = csv.reader(
         itertools.islice(stream, header_line, None), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -75,7 +75,7 @@ def read_csv(path: Path, wanted: Collection[str], decimal: str | None) -> Datase
     return Dataset({}, tuple(zip(header, columns, strict=True)), str(path), np.array(lines))
 
 
-def _find_header(path: Path, lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
+def _find_header(path: Path, lines: list[str], wanted: Collection[str], needed: Collection[str]) -> tuple[int, str]:
     keys = set(map(header_key, wanted))
 
     def split(number: int, delimiter: str) -> list[str]:
@@ -92,8 +92,9 @@ def _find_header(path: Path, lines: list[str], wanted: Collection[str]) -> tuple
     header_line, delimiter = max(candidates, key=score)
     if not score((header_line, delimiter))[0]:
         raise ModelError(
-            f"{path} has no header line that names {listing(sorted(wanted))}. "
-            f"It starts with {shorten(lines[candidates[0][0]].strip())!r}. Add or rename the headers."
+            f"{path} has no header line that names {listing(sorted(needed))}. Line {header_line + 1} is "
+            f"{shorten(lines[header_line].strip())!r}. Add or rename the headers, or say under [data] which column "
+            f'is meant, as in {min(needed, default="y")} = "your_column".'
         )
     for number in range(header_line):
         above = split(number, delimiter)

@@ -190,7 +190,10 @@ class Spec(Mapping[str, Hypothesis]):
                 self._derived[name] = line
         table = Dataset()
         if path is not None and with_rows:
-            table = read_csv(Path(path), self._inputs() - entries.keys(), self._decimal)
+            wanted = self._inputs() - entries.keys()
+            recoded = {name for name, line in self._derived.items() if name in line.names}
+            needed = wanted - self._given.constants.keys() - (self._derived.keys() - recoded)
+            table = read_csv(Path(path), wanted, needed or wanted, self._decimal)
         columns = getattr(data, "columns", [])
         if len(set(map(str, columns))) < len(columns):
             raise ModelError("the DataFrame has two columns of the same name. Rename one.")

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import stats
 
 import bfbridge as bfb
 from benchmarks.problem import on_grid, scaled_normal
+from bfbridge.cli import main
 from tests.checks import assert_close, log_quad
 
 ROOT = Path(__file__).parents[2]
@@ -20,8 +20,8 @@ PAGES = ["README.md", "docs/tutorial.md", "docs/pymc.md", "docs/numpyro.md", "do
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_runs_and_its_commented_values_hold(page, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "models", tmp_path / "models")
     monkeypatch.chdir(tmp_path)
+    main(["new", "helping"])
     blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL), {}
     assert blocks
     for block in blocks:

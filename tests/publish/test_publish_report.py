@@ -18,6 +18,7 @@ from scipy import special, stats
 
 import bfbridge as bfb
 from bfbridge.cli import main
+from tests.checks import assert_close
 
 ROOT = Path(__file__).parents[2]
 QUIET = {"progressbar": False, "random_seed": 1}
@@ -133,9 +134,31 @@ def test_the_report_command(tmp_path, capsys):
     assert "folder that exists" in capsys.readouterr().err
 
 
+def test_a_report_on_one_model_and_a_pinned_null(tmp_path):
+    def model(scale):
+        mu = numpyro.sample("mu", dist.Normal(0, scale))
+        numpyro.sample("y", dist.Normal(mu + numpyro.sample("bias", dist.Normal()), 1), obs=3.0)
+
+    def truth(scale):
+        return stats.norm.logpdf(3, 0, np.sqrt(2 + scale**2)) - stats.norm.logpdf(3, 0, np.sqrt(2))
+
+    methods, vary = ["smc", "supermodel"], {"scale": [0.5, 4]}
+    report = bfb.write_report(
+        partial(model, scale=2.0), tmp_path / "page.html", null={"mu": 0}, vary=vary, methods=methods, **QUIET
+    )
+    assert report.reliable
+    assert_close(report.comparison.bayes_factor("alternative", "mu = 0"), truth(2.0))
+    ratios = [row for row in report.cross_check.rows if row.model == "alternative / mu = 0"]
+    assert [row.method for row in ratios] == ["auto", "supermodel"]
+    assert all(abs(row.log_evidence - truth(2.0)) < 4 * row.error for row in ratios)
+    curve = report.curves[0].table
+    assert curve["log_bf10"].to_numpy() == pytest.approx(truth(curve.index.to_numpy()), abs=0.03)
+    assert "fixed at 0" in Parsed(tmp_path / "page.html").text
+
+
 def test_the_guide_runs(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "models", tmp_path / "models")
     monkeypatch.chdir(tmp_path)
+    main(["new", "helping"])
     blocks = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs" / "publishing.md").read_text(encoding="utf-8"), re.DOTALL
     )

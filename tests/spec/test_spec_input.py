@@ -222,3 +222,14 @@ def test_simulation_obeys_the_constraint_and_holds_totals_fixed():
 def test_nesting_needs_the_conditional_prior(null, alternative, expected):
     spec = Spec({"k": [1, 2, 3], "n": 5, "g": ["A", "B", "C"]}, BINOMIAL, {"null": null, "alternative": alternative})
     assert spec["null"].nested_in(spec["alternative"]) == expected
+
+
+def test_a_library_spec_on_other_headers_names_only_the_columns_that_it_needs(tmp_path):
+    (tmp_path / "trial.csv").write_text("Pain trial;\nArm;Pain Score\nDrug;4,1\n")
+    with pytest.raises(ModelError, match=r"names group, y\. Line 2 is 'Arm;Pain Score'.* group = \"your_column\""):
+        load(library()["t_test_two_sample"], tmp_path / "trial.csv")
+
+
+def test_a_missing_library_spec_says_how_to_get_it(tmp_path):
+    with pytest.raises(ModelError, match="bfbridge new helping"):
+        load(tmp_path / "helping.toml")
