@@ -44,8 +44,10 @@ class CrossCheck(Displayed):
 
     @property
     def reliable(self) -> bool:
-        """Whether nothing disagrees, and every model has an estimate that was confirmed."""
-        confirmed = {row.model for row in self.rows if row.verdict == AGREES and not math.isnan(row.gap)}
+        """Whether nothing disagrees, and every model has an estimate that is exact or was confirmed."""
+        agreeing = [row for row in self.rows if row.verdict == AGREES]
+        confirmed = {row.model for row in agreeing if row.method == "exact" or not math.isnan(row.gap)}
+        confirmed |= {f"{one} / {other}" for one in confirmed for other in confirmed}
         return self.agrees and all(
             row.model in confirmed for row in self.rows if row.verdict != NOT_APPLICABLE and row.method != "densities"
         )

@@ -91,6 +91,7 @@ def _find_header(path: Path, lines: list[str], wanted: Collection[str], needed: 
         raise ModelError(f"{path} is empty. It needs a header line and at least one row.")
     header_line, delimiter = max(candidates, key=score)
     if not score((header_line, delimiter))[0]:
+        header_line = max(candidates, key=lambda candidate: len(split(*candidate)))[0]
         raise ModelError(
             f"{path} has no header line that names {listing(sorted(needed))}. Line {header_line + 1} is "
             f"{shorten(lines[header_line].strip())!r}. Add or rename the headers, or say under [data] which column "

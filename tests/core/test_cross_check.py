@@ -160,6 +160,12 @@ def test_healthy_tables_raise_a_false_alarm_less_than_once_in_a_hundred(exact):
     assert alarms < 6
 
 
+@pytest.mark.parametrize(("methods", "confirmed"), [(["smc"], True), ([], False)])
+def test_a_ratio_on_one_backend_is_confirmed_by_its_two_models(methods, confirmed):
+    models = {name: each.to_numpyro() for name, each in coin(15, 20).items()}
+    assert bfb.cross_check(models, methods, random_seed=1, progressbar=False).reliable == confirmed
+
+
 @pytest.mark.slow
 def test_real_tables_raise_a_false_alarm_less_than_once_in_a_hundred():
     options = {"methods": ["smc", "ais", "nested", "forward", "supermodel"], "backend": "numpyro", "progressbar": False}

@@ -146,7 +146,7 @@ def test_a_report_on_one_model_and_a_pinned_null(tmp_path):
     report = bfb.write_report(
         partial(model, scale=2.0), tmp_path / "page.html", null={"mu": 0}, vary=vary, methods=methods, **QUIET
     )
-    assert report.reliable
+    assert report.reliable and report.cross_check.reliable
     assert_close(report.comparison.bayes_factor("alternative", "mu = 0"), truth(2.0))
     ratios = [row for row in report.cross_check.rows if row.model == "alternative / mu = 0"]
     assert [row.method for row in ratios] == ["auto", "supermodel"]
