@@ -21,7 +21,7 @@ RESULTS = Path(__file__).with_name("results.json")
 PEERS = ("bridge", "pymc_smc", "dynesty")
 # dynesty needs each prior's inverse CDF, and is slow past a few parameters.
 FOR_DYNESTY = ("helping", "assistants", "sleep", "mixture", "schools", "funnel")
-SECOND_OPINIONS = {"smc": ("helping", "sleep", "mixture", "funnel", "logistic"), "nested": ("sleep", "funnel")}
+SECOND_OPINIONS = {"smc": (*FOR_DYNESTY, "unscaled", "logistic"), "nested": FOR_DYNESTY}
 
 
 def measure(name, tool, seeds, seconds):

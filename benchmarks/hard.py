@@ -2,7 +2,17 @@
 
 import numpy as np
 from scipy import special
-from scipy.stats import betabinom, cauchy, halfcauchy, halfnorm, multivariate_normal, nbinom, norm, poisson
+from scipy.stats import (
+    betabinom,
+    cauchy,
+    dirichlet_multinomial,
+    halfcauchy,
+    halfnorm,
+    multivariate_normal,
+    nbinom,
+    norm,
+    poisson,
+)
 
 from benchmarks.problem import around_mode, normal_nodes, on_grid, problem, scaled_normal
 
@@ -268,6 +278,21 @@ def rare_events():
     return model, lambda: around_mode(log_f, [0.0, 2.0], 25)
 
 
+@problem
+def rare_shares():
+    """25 Dirichlet rows with an unknown concentration. As that falls, the empty cells' logits spread fast."""
+    rng, base = np.random.default_rng(8), np.array([0.5, 0.3, 0.15, 0.05])
+    y = np.array([rng.multinomial(12, rng.dirichlet(5 * base)) for _ in range(25)])
+
+    def model(v, math):
+        v("y", "Multinomial", 12, v("p", "Dirichlet", v("size", "LogNormal", 1, 1) * base, shape=25), obs=y)
+
+    def log_f(t):
+        return dirichlet_multinomial.logpmf(y, np.exp(t)[:, None, None] * base, 12).sum(1) + norm.logpdf(t, 1)
+
+    return model, lambda: on_grid(log_f, (-2, 7))
+
+
 def rows(count):
     """A regression on three predictors, with known noise."""
     rng = np.random.default_rng(18)
@@ -286,5 +311,5 @@ problem(rows)
 HARD = [
     "deep_funnel", "local_level", "volatility", "counts400", "unequal_modes", "relabelled",
     "heavy_tails", "bananas", "hyperbola", "needle", "far_tail", "horseshoe",
-    "wide_ridge", "gamma_rates", "rare_events",
+    "wide_ridge", "gamma_rates", "rare_events", "rare_shares",
 ]  # fmt: skip

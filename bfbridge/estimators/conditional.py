@@ -37,18 +37,18 @@ def _interpolation(t: Matrix, first: int, count: int) -> tuple[Matrix, Matrix, M
     return (row + np.arange(-1, 3)).clip(0, count - 1), powers @ _CATMULL_ROM, slopes
 
 
-def _allowing_for_skew(shift: Matrix, widen: Matrix, lean: Matrix) -> tuple[Matrix, Matrix]:
-    """Newton's step in location and log scale, from the one that would suit a normal.
+def _against_a_wall(push: Matrix, bend: Matrix, lean: Matrix) -> tuple[Matrix, Matrix]:
+    """The exact step in location and log scale if the score is a constant plus an exponential.
 
-    Against an exponential wall, as in the log of a small rate, each of those steps undoes the other and they never
-    settle. The wall's steepness follows from `lean`, the score's second difference over its first.
+    That is the log of a small rate, where the steps that would suit a normal undo each other and run away. The wall's
+    steepness follows from `lean`, the score's second difference over its first.
     """
-    steepness = 2 * np.arctanh(lean.clip(-0.85, 0.85)) + 1e-9
-    gain = steepness / np.tanh(steepness)
-    determinant = gain * (1 + gain) - steepness**2
-    return ((1 + gain) * shift - 2 * steepness * widen) / determinant, (
-        2 * gain * widen - steepness * shift
-    ) / determinant
+    steepness = 2 * np.arctanh(lean.clip(-1 + 1e-9, 1 - 1e-9))
+    steepness = np.copysign(np.maximum(np.abs(steepness), 1e-4), steepness)
+    curvature, ratio = np.maximum(push * steepness + bend * steepness / np.tanh(steepness), bend / 4), np.ones(1)
+    for _ in range(4):
+        ratio = np.sqrt(steepness * ratio / np.tanh(steepness * ratio) / curvature)
+    return np.log(np.sinh(steepness) / (bend * ratio * np.sinh(steepness * ratio))) / steepness, np.log(ratio)
 
 
 class Normal(NamedTuple):
@@ -78,7 +78,9 @@ class Normal(NamedTuple):
             typical, curved = np.maximum(bend.mean(0), 0.25), bend.mean(0) > 0.25
             shift, widen = push / typical, -0.5 * np.log(typical) - 0.5 * (bend / typical - 1).clip(-1, 2) * curved
             if skewed:
-                shift, widen = _allowing_for_skew(shift, widen, (middle[0] - push).mean(0) / typical * curved)
+                lean = (middle[0] - push).mean(0) / typical
+                exact = _against_a_wall(push, np.maximum(bend, typical / 8), lean)
+                shift, widen = np.where(curved, exact, (shift, widen))
             # The least squares are not weighted, so each row's step is in its own scale.
             step, change = fit_location @ (shift * scale), fit_scale @ widen
             log_mass = float(np.max(density.reshape(len(sides), -1)[:2].mean(0) + log_scale.sum(1)))

@@ -72,6 +72,7 @@ def test_any_scaling_of_a_regression(seed, log_prior_scale, log_noise):
     ("method", "tol", "make"),
     [
         ("auto", 0.01, lambda: Problem(*hard.deep_funnel(8))),
+        ("auto", 0.01, PROBLEMS["rare_shares"]),
         ("smc", 0.05, rate_problem),
         ("ais", 0.05, rate_problem),
         ("nested", 0.05, rate_problem),
