@@ -113,7 +113,7 @@ class _Trial:
             # Starting again costs more for each draw, so it waits until more draws would cost more still.
             patience = 1 if path.frame.moves_well else 8
             hopeless = spread > 2.7 + 0.3 * patience or (poor and (each >= 2048 * patience or cost > patience))
-            slow = cost * (estimate.error / budget.tol) ** 2 > 10 * patience and spread > 1.8
+            slow = cost * np.square(estimate.error / budget.tol) > 10 * patience and spread > 1.8
             if (hopeless or slow) and may_give_up and budget.allows(40 * replicates.seconds(32), path.seconds):
                 return estimate, spread
             needed = poor or estimate.error > budget.tol * (0.6 if cost < 10 else 1.0)

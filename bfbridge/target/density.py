@@ -217,9 +217,15 @@ class Target:
         safe = np.clip(positions, *self.safe_range) if bounded else positions
         result = self._evaluate(safe, None) if weights is None else self._differentiate(safe, weights)
         if bounded and len(far := np.flatnonzero((safe != positions).any(1) & np.isfinite(result.log_prior))):
-            for values, unit in zip(result[:2], np.eye(2), strict=True):
-                slope = self._differentiate(safe[far], np.tile(unit, (len(far), 1))).gradient
-                values[far] += (slope * (positions[far] - safe[far])).sum(1)
+            beyond = positions[far] - safe[far]
+            prior, likelihood = (
+                self._differentiate(safe[far], np.tile(unit, (len(far), 1))).gradient * np.sign(beyond)
+                for unit in np.eye(2)
+            )
+            # Over such distances, a rise that is only rounding would outweigh the whole posterior.
+            slopes = -np.abs(prior) - 1e-14, np.where(likelihood < 0.01, np.minimum(likelihood, 0), likelihood)
+            for values, slope in zip(result[:2], slopes, strict=True):
+                values[far] += (slope * np.abs(beyond)).sum(1)
                 values[~(values < np.inf)] = -np.inf
         return result
 
