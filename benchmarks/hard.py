@@ -293,6 +293,22 @@ def rare_shares():
     return model, lambda: on_grid(log_f, (-2, 7))
 
 
+@problem
+def mostly_zeros():
+    """16 gamma rates, 13 of them with no event. The shape can be so small that the rates underflow."""
+    y = np.array([0, 0, 0, 0, 0, 1, 0, 0, 7, 0, 0, 0, 2, 0, 0, 0])
+
+    def model(v, math):
+        shape = v("shape", "Exponential", 1.0)
+        v("y", "Poisson", v("rate", "Gamma", shape, shape / v("mean", "LogNormal", 0, 1), shape=16), obs=y)
+
+    def log_f(a, b):
+        shape, mean = np.exp(a)[..., None], np.exp(b)[..., None]
+        return nbinom.logpmf(y, shape, shape / (shape + mean)).sum(-1) - np.exp(a) + a + norm.logpdf(b)
+
+    return model, lambda: on_grid(log_f, (-10, 3), (-5, 6))
+
+
 def rows(count):
     """A regression on three predictors, with known noise."""
     rng = np.random.default_rng(18)
@@ -311,5 +327,5 @@ problem(rows)
 HARD = [
     "deep_funnel", "local_level", "volatility", "counts400", "unequal_modes", "relabelled",
     "heavy_tails", "bananas", "hyperbola", "needle", "far_tail", "horseshoe",
-    "wide_ridge", "gamma_rates", "rare_events", "rare_shares",
+    "wide_ridge", "gamma_rates", "rare_events", "rare_shares", "mostly_zeros",
 ]  # fmt: skip

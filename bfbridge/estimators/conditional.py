@@ -16,6 +16,7 @@ _REACH, _SPACING = 3.0, 0.2  # Node k lies at REACH * sinh(SPACING * k) standard
 _MAX_NODE = 14
 _SCALING_GLOBALS = 4
 _DEPTH = 18.0  # nats below the peak at which a table ends
+_COLLAPSE = 3.5  # how far a log scale may fall below the trend of the nodes before it
 _CATMULL_ROM = np.array([[0, 2, 0, 0], [-1, 0, 1, 0], [2, -5, 4, -1], [-1, 3, -3, 1]]) / 2
 
 # From standardised local values to whole positions' log densities, and the scores of those locals.
@@ -99,13 +100,17 @@ def _tabulate(
     for way in (-1, 1):
         for number in range(way, way * (_MAX_NODE + 1), way):
             last, before = table[number - way], table.get(number - 2 * way, table[number - way])
-            # The location is continued only as far as the scale keeps up, since it settles in a neck.
+            # The location keeps pace with the scale: it settles in a neck, and recedes from a wall.
             growth = last.log_scale - before.log_scale
             guess = Normal(
-                last.location + (last.location - before.location) * np.exp(2 * np.minimum(growth[0], 0)),
+                last.location + (last.location - before.location) * np.exp(np.minimum(2 * growth[0], growth[0])),
                 last.log_scale + growth,
             )
             found, log_mass = solve(guess, _node(number))
+            # A collapsed scale would leave a hole that no check sees, since their draws could not enter it either.
+            if abs(number) > 1 and (collapsed := ~(found.log_scale[0] > guess.log_scale[0] - _COLLAPSE)).any():
+                table[number] = Normal(*(np.where(collapsed, *pair) for pair in zip(guess, found, strict=True)))
+                continue
             if log_mass == -np.inf:
                 break
             table[number], peak = found, max(peak, log_mass)

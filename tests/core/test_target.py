@@ -12,6 +12,7 @@ from scipy import stats
 from scipy.stats import norm
 
 import bfbridge as bfb
+from benchmarks.problem import Problem
 from bfbridge.backends import sources
 from bfbridge.estimators.budget import Budget
 from bfbridge.target import Target
@@ -141,3 +142,19 @@ def test_too_many_parameters_are_refused():
         estimate(
             lambda: numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal().expand([10**6])).sum()), obs=0.0)
         )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("family", "side"), [("Gamma", -1), ("Beta", 1)])
+def test_rounding_never_raises_a_density_past_the_safe_range(backend, family, side):
+    def model(v, math):
+        tiny = v("tiny", "Exponential", 1.0)
+        rate = v("rate", "Gamma", tiny, 1.0) if family == "Gamma" else v("rate", "Beta", 1.0, tiny)
+        v("k", "Poisson", rate, obs=0) if family == "Gamma" else v("k", "Binomial", 50, rate, obs=50)
+
+    target = Target.of(sources.read(Problem(model, None).build(backend)).model)
+    near, far = np.zeros((2, 60, 2))
+    near[:, target.slices["tiny"]] = far[:, target.slices["tiny"]] = -np.arange(60.0)[:, None]
+    near[:, target.slices["rate"]], far[:, target.slices["rate"]] = side * 400, side * 1e30
+    assert np.isfinite(np.add(*target.densities(near))).all()
+    assert (np.add(*target.densities(far)) < np.add(*target.densities(near)) - 1e6).all()
