@@ -12,9 +12,9 @@ from bfbridge.backends.sources import Source
 from bfbridge.errors import ModelError, NotApplicable
 from bfbridge.estimators.auto import Auto
 from bfbridge.estimators.budget import Budget
-from bfbridge.estimators.estimate import Estimate
+from bfbridge.estimators.estimate import Estimate, equal_draws
 from bfbridge.methods import PyMCSMC, resolve
-from bfbridge.target import Target
+from bfbridge.target import Target, log_gamma
 
 _CHAINS, _DRAWS = 4, 1000
 MAX_PARAMETERS = 20_000
@@ -40,6 +40,26 @@ def unnormalised(source: Source, null: Mapping[str, Any] | None = None) -> Targe
             "or drop variables that only serve prediction."
         )
     return Target.of(source.model, None if null is None else sources.pins(source, null))
+
+
+def _with_mass_past_limit(target: Target, found: Estimate, rng: np.random.Generator) -> Estimate:
+    """The mass just short of log gamma's limit stands for what is cut off beyond it."""
+    if not (target.layout.log_densities.has_limit and found.draw and np.isfinite(found.log_value)):
+        return found
+    if found.weighted_draws:
+        log_weights, x = found.weighted_draws(rng, 32)
+        draws = equal_draws(x, log_weights, rng, len(x))
+    else:
+        draws = found.draw(rng, 512)
+    if (share := (near := target.near_limit(draws)).mean()) < 0.01:
+        return replace(found, error=float(np.hypot(found.error, share)))
+    distance = np.abs(draws[near]).mean(0)
+    problem = (
+        f"Part of the posterior of '{max(target.slices, key=lambda name: distance[target.slices[name]].max())}' makes "
+        f"a shape, a count or the degrees of freedom larger than {log_gamma.LIMIT:.0e}, where the density is lost to "
+        "rounding. Give it a prior with a lighter tail."
+    )
+    return replace(found, error=np.inf, problems=(problem,))
 
 
 def estimate(
@@ -69,7 +89,7 @@ def estimate(
         return method.run(source, target, rng, budget)
     if not isinstance(method, Auto):
         target = prior_mass.with_exact_draws(target, rng, budget)
-    found = method(target, rng, budget, start)
+    found = _with_mass_past_limit(target, method(target, rng, budget, start), rng)
     # Methods that start from true prior draws never see the prior's constant.
     error = float(np.hypot(found.error, target.log_prior_mass_error if isinstance(method, Auto) else 0))
     return replace(found, error=error, problems=target.problems + found.problems)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 import jax
@@ -202,12 +202,52 @@ def _valid_parameters(fn: dist.Distribution) -> Array:
     return valid
 
 
-def _log_prob(fn: dist.Distribution, value: Array) -> Array:
-    if type(fn).log_prob is not dist.Beta.log_prob:
-        return fn.log_prob(value)
-    # NumPyro's computes the density twice, for a gradient on the bounds, and that takes seconds to compile.
+def _beta(fn: dist.Beta, value: Array) -> Array:
+    """NumPyro's computes the density twice, for a gradient on the bounds, and that takes seconds to compile."""
     a, b = fn.concentration1, fn.concentration0
     return xlogy(a - 1.0, value) + xlog1py(b - 1.0, -1.0 * value) + gammaln(a + b) - gammaln(a) - gammaln(b)
+
+
+def _log_rising(start: Array, count: Array) -> Array:
+    """log gamma(start + count) - log gamma(start), by Stirling's series where that difference would lose digits."""
+    small, large = jnp.minimum(start, 1e5), jnp.maximum(start, 1e5)
+    series = (large - 0.5) * jnp.log1p(count / large) + count * (
+        jnp.log(large + count) - 1 - 1 / (12 * large * (large + count))
+    )
+    return jnp.where(start < 1e5, gammaln(small + count) - gammaln(small), series)
+
+
+def _gamma_poisson(fn: dist.GammaPoisson, value: Array) -> Array:
+    """NumPyro's rounds 1 + 1 / rate, and near the Poisson limit that leaves a density far above one."""
+    size, rate, count = 1.0 * fn.concentration, 1.0 * fn.rate, 1.0 * value
+    return _log_rising(size, count) - gammaln(count + 1) - xlog1py(size, 1 / rate) - xlog1py(count, rate)
+
+
+def _beta_binomial(fn: dist.BetaBinomial, value: Array) -> Array:
+    """NumPyro's is all rounding near the binomial limit."""
+    a, b, hits, misses = fn.concentration1, fn.concentration0, 1.0 * value, 1.0 * fn.total_count - value
+    ways = gammaln(hits + misses + 1) - gammaln(hits + 1) - gammaln(misses + 1)
+    return ways + _log_rising(a, hits) + _log_rising(b, misses) - _log_rising(a + b, hits + misses)
+
+
+_OWN_DENSITIES: dict[Any, Callable[..., Array]] = {
+    dist.Beta.log_prob: _beta,
+    dist.BetaBinomial.log_prob: _beta_binomial,
+    dist.GammaPoisson.log_prob: _gamma_poisson,
+}
+
+
+def _with_own_densities(part: Any) -> Any:
+    """A copy of a distribution in which those serve, even inside a mixture or a zero inflation."""
+    if type(part) in (list, tuple):
+        return type(part)(map(_with_own_densities, part))
+    if not isinstance(part, dist.Distribution):
+        return part
+    fn = copy.copy(part)
+    vars(fn).update({name: _with_own_densities(value) for name, value in vars(part).items()})
+    if own := _OWN_DENSITIES.get(type(fn).log_prob):
+        fn.log_prob = partial(own, fn)
+    return fn
 
 
 def log_density(fn: dist.Distribution, value: Array, masked: bool = True) -> Array:
@@ -224,7 +264,7 @@ def log_density(fn: dist.Distribution, value: Array, masked: bool = True) -> Arr
             # A prior stays elementwise, so that one element can be pinned.
             return inner.sum(tuple(range(-fn.reinterpreted_batch_ndims, 0))) if masked else inner
         return jnp.broadcast_to(inner, np.broadcast_shapes(inner.shape, fn.batch_shape)) if masked else inner
-    density, constraint = _log_prob(fn, value), support(fn)
+    density, constraint = _with_own_densities(fn).log_prob(value), support(fn)
     if isinstance(fn, dist.ImproperUniform) and is_interval(constraint):
         log_width = jnp.broadcast_to(jnp.log(constraint.upper_bound - constraint.lower_bound), jnp.shape(value))
         density = density - log_width.sum(tuple(range(-fn.event_dim, 0)))

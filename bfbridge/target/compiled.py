@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from bfbridge.target import log_gamma
 from bfbridge.target.model import Array
 
 _KEPT_PROGRAMS = 128
@@ -137,10 +138,17 @@ class Program:
     """`function(inputs, *row)`, mapped over the rows of NumPy arrays.
 
     Every number that the function closes over becomes an argument of the compiled code, so another model of the
-    same structure reuses that code.
+    same structure reuses that code. Results that need log gamma of more than `gamma_limit` are NaN.
     """
 
-    def __init__(self, function: Callable[..., Any], inputs: Any, *row: Any, batch: int | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Any,
+        *row: Any,
+        batch: int | None = None,
+        gamma_limit: float | None = None,
+    ) -> None:
         with float64():
             closed, shapes = jax.make_jaxpr(function, return_shape=True)(inputs, *row)
         jaxpr, constants = _open(closed)
@@ -149,6 +157,9 @@ class Program:
         self.constants = to_device(constants)
         varying = self._jaxpr.invars[len(self._jaxpr.invars) - len(jax.tree.leaves(row)) :]
         nanoseconds, elements = _load(self._jaxpr, set(varying))
+        with float64():
+            guarded = log_gamma.guarded(self._jaxpr, set(varying), gamma_limit) if gamma_limit else self._jaxpr
+        self.has_limit, self._jaxpr = guarded is not self._jaxpr, guarded
         self.seconds = 1e-9 * nanoseconds + 3e-7
         wanted = max(_BATCH_SECONDS / self.seconds, 16) if jax.default_backend() == "cpu" else 256
         self.batch = 2 ** int(np.log2(max(min(batch or min(wanted, 256), _BATCH_ELEMENTS / (elements + 1)), 1)))

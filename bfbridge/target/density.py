@@ -237,6 +237,14 @@ class Target:
         """The two densities, and the gradient of log prior + beta * log likelihood."""
         return self._extended(positions, np.tile([1.0, beta], (len(positions), 1)))
 
+    def near_limit(self, draws: np.ndarray) -> np.ndarray:
+        """Which posterior draws lie just short of where log gamma's rounding cuts the density off."""
+        cut = np.add(*self.densities(2 * draws - np.median(draws, axis=0))) == -np.inf
+        if cut.any():
+            safe = np.clip(draws, *self.safe_range)
+            cut &= ~np.isfinite(np.add(*self.layout.log_densities_well_within_limit(self.device_arguments, safe)))
+        return cut
+
     def pointwise(self, positions: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Every log density term by name, element by element, given a draw of any summed variables."""
         noise = rng.random((len(positions), self.layout.noise_size))

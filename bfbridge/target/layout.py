@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bfbridge.target import bijections, discrete
+from bfbridge.target import bijections, discrete, log_gamma
 from bfbridge.target.compiled import Program, to_device
 from bfbridge.target.model import Array, Bijection, Model, Site, Terms, Values
 
@@ -141,7 +141,11 @@ class Layout:
 
     @cached_property
     def log_densities(self) -> Program:
-        return Program(self._log_densities, self.example, np.zeros(self.dim))
+        return Program(self._log_densities, self.example, np.zeros(self.dim), gamma_limit=log_gamma.LIMIT)
+
+    @cached_property
+    def log_densities_well_within_limit(self) -> Program:
+        return Program(self._log_densities, self.example, np.zeros(self.dim), gamma_limit=log_gamma.LIMIT / 100)
 
     @cached_property
     def values(self) -> Program:
