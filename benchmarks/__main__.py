@@ -1,4 +1,4 @@
-"""Reruns the comparison: python -m benchmarks [PROBLEM ...] [--seeds 25] [--seconds 60] [--only TOOL ...]
+"""Reruns the comparison: python -m benchmarks [PROBLEM ...] [--seeds 25] [--seconds 40] [--only TOOL ...]
 
 Each row runs alone in a fresh process. Rows are kept in results.json, and `python -m benchmarks.summary` turns
 them into the tables and the plot of the docs.
@@ -54,7 +54,7 @@ def measure(name, tool, seeds, seconds):
             )
             value, error, reliable = found.log_evidence, found.error, found.reliable
         runs.append({"seconds": time.perf_counter() - start, "miss": value, "error": error, "reliable": reliable})
-        if sum(run["seconds"] for run in runs[1:]) > seconds or runs[0]["seconds"] > 30:
+        if len(runs) >= 3 and sum(run["seconds"] for run in runs[1:]) > seconds:
             break
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return {"megabytes": megabytes, "runs": [run | {"miss": run["miss"] - problem.truth} for run in runs]}
@@ -67,7 +67,10 @@ def main():
     parser.add_argument("--only", nargs="+", default=["numpyro", "pymc", *PEERS, *SECOND_OPINIONS], metavar="TOOL")
     parser.add_argument("--seeds", type=int, default=25)
     parser.add_argument(
-        "--seconds", type=float, default=60, help="stop a row once its later calls have taken this long"
+        "--seconds",
+        type=float,
+        default=40,
+        help="stop a row once its later calls have taken this long (3 runs at least)",
     )
     arguments = parser.parse_args()
     for name in arguments.problems:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 
 COMMANDS = [
@@ -13,6 +14,7 @@ COMMANDS = [
     "check models/helping.toml",
     "check models/assistants.toml",
 ]
+CACHE = tempfile.TemporaryDirectory()
 SETUP = """
 import time, arviz, numpy as np, bfbridge as bfb
 from benchmarks import common
@@ -40,7 +42,25 @@ print(f"NUTS took {{time.perf_counter() - start:.1f}} s", end="; ")
 """
 
 
+CACHED = f"""
+import jax
+jax.config.update("jax_compilation_cache_dir", {CACHE.name!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+model = PROBLEMS["rates300"]().build("numpyro")
+"""
+MANY_ROWS = """
+rng = np.random.default_rng(0)
+data = {"y": rng.integers(2, size=10**6), "group": rng.integers(1000, size=10**6)}
+priors = {"shared": {"p": "Beta(1, 1)"}, "separate": {"p": "Beta(1, 1, by=group)"}}
+"""
 CALLS = {
+    "Closed form, a million rows in 1,000 groups": (
+        MANY_ROWS,
+        'bfb.compare(bfb.Spec(data, {"y": "Bernoulli(p)"}, priors))',
+    ),
+    **{
+        f"rates300, JAX's disk cache {state}": (CACHED, "bfb.evidence(model, **quiet)") for state in ("empty", "filled")
+    },
     **{
         f"`posterior=`, {name}": (fitted(name, "numpyro"), "bfb.evidence(model, posterior=draws, **quiet)")
         for name in ("sleep", "counties", "rates300")
