@@ -1,4 +1,4 @@
-"""Reruns the comparison: python -m benchmarks [PROBLEM ...] [--seeds 25] [--seconds 40] [--only TOOL ...]
+"""Reruns the comparison: python -m benchmarks [PROBLEM ...] [--seeds 25] [--seconds 35] [--only TOOL ...]
 
 Each row runs alone in a fresh process. Rows are kept in results.json, and `python -m benchmarks.summary` turns
 them into the tables and the plot of the docs.
@@ -69,7 +69,7 @@ def main():
     parser.add_argument(
         "--seconds",
         type=float,
-        default=40,
+        default=35,
         help="stop a row once its later calls have taken this long (3 runs at least)",
     )
     arguments = parser.parse_args()

@@ -188,6 +188,7 @@ class Conditional:
         globals: Matrix,
         drivers: int,
         basis: Matrix | None,
+        independent: bool,
         unit: Matrix,
         rng: np.random.Generator,
     ) -> "Conditional":
@@ -210,7 +211,7 @@ class Conditional:
                 density, score = evaluate(points)
                 return density, score[:, locals] if basis is None else score[:, locals] @ basis.T
 
-            return normal.solved(probe, features, signs, iterations, basis is None)
+            return normal.solved(probe, features, signs, iterations, skewed=independent)
 
         # A gamma's shape sets its locals' widths without bending them, so it is seldom found as a driver.
         log_scale = np.zeros((1 + max(drivers, min(len(globals), _SCALING_GLOBALS)), len(locals)))

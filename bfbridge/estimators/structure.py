@@ -134,6 +134,5 @@ class Structure:
     def conditional(self, rotated: bool) -> Conditional:
         """With `rotated`, everything but the drivers is local, in `basis`. Otherwise locals keep their own axes."""
         globals, basis = (self.drivers, self.basis) if rotated else (self.globals, None)
-        return Conditional.fit(
-            self.x, self.evaluate, globals, len(self.drivers), basis, natural_unit(self.x, self.score), self.rng
-        )
+        independent, unit = not (rotated or self.coupled), natural_unit(self.x, self.score)
+        return Conditional.fit(self.x, self.evaluate, globals, len(self.drivers), basis, independent, unit, self.rng)

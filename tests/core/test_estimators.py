@@ -122,15 +122,18 @@ def test_pareto_k_reads_a_known_tail(shape):
 def test_layers_have_exact_inverses_determinants_and_pull_backs(form):
     """A wrong determinant would bias every estimate, and no diagnostic would see it."""
     rng = np.random.default_rng(0)
+    # Each form gets a density of its kind. On another its table runs wild, and finite differences lose their digits.
+    loads = np.outer([1, 0.3, 0.1], np.ones(3)) if form in ("axes", "rotated") else np.eye(3)
 
     def evaluate(x):
-        """Three log scales, then three values with those scales."""
-        ratio = x[:, 3:] * np.exp(-x[:, :3] / 2)
-        density = -0.5 * (x[:, :3] ** 2 + ratio**2 + x[:, :3]).sum(1)
-        return density, np.hstack([ratio**2 / 2 - x[:, :3] - 0.5, -ratio * np.exp(-x[:, :3] / 2)])
+        """Three variables that set the log variances of three more."""
+        scale = np.exp(x[:, :3] @ loads / 2)
+        ratio = x[:, 3:] / scale
+        density = -0.5 * (x[:, :3] ** 2 + ratio**2 + x[:, :3] @ loads).sum(1)
+        return density, np.hstack([(ratio**2 - 1) @ loads.T / 2 - x[:, :3], -ratio / scale])
 
     x = rng.standard_normal((600, 6))
-    x[:, 3:] *= np.exp(x[:, :3] / 2)
+    x[:, 3:] *= np.exp(x[:, :3] @ loads / 2)
     score = evaluate(x)[1]
     found = Structure(evaluate, [slice(0, 3), slice(3, 6)], x, score, rng)
     layer = {
