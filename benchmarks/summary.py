@@ -77,7 +77,7 @@ def plot(scores):
             ax.loglog(points[:, column], points[:, 2], marker, color=colour, label=label, markersize=5)
     axes[0].set(xlabel="first call (s)", ylabel="RMSE (nats)")
     axes[1].set(xlabel="later calls (s)")
-    axes[1].legend(frameon=False, loc="lower right")
+    axes[0].legend(frameon=False, loc="upper left")
     figure.savefig(HERE.parent / "docs" / "error-against-time.png", dpi=110)
 
 
